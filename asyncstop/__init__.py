@@ -1,9 +1,9 @@
 """Many-sample LLM reasoning on live streams: drop weak traces, stop early, abstain when unsure."""
 
 from asyncstop import events, presets
+from asyncstop._voting.rejudging import rejudge
 from asyncstop.controller import Cascade, Controller
 from asyncstop.errors import AllTracesFailed, AsyncstopError, LogprobsError, SetupError, TraceError
-from asyncstop.policies.rejudging import rejudge
 from asyncstop.results import Reason, Result, Snapshot, Status, Trace
 from asyncstop.rules import ESC, Abstain, AdaptiveConsistency, DeepConf, PerField
 from asyncstop.sources import Chunk, Ensemble, TraceRequest

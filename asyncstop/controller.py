@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, final
 
+from asyncstop._voting.cascade import Cascading
+from asyncstop._voting.schedule import Schedule
+from asyncstop._voting.settings import Order, VoteSettings
+from asyncstop._voting.voting import Voting
 from asyncstop.driver import Run
-from asyncstop.policies.cascade import Cascading
-from asyncstop.policies.schedule import Schedule
-from asyncstop.policies.settings import Order, VoteSettings
-from asyncstop.policies.voting import Voting
 from asyncstop.rules import Abstain, DeepConf, PerField, StopRule, Vote
 from asyncstop.sources import Source
 

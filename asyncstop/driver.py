@@ -20,11 +20,11 @@ import anyio.from_thread
 import anyio.lowlevel
 
 from asyncstop import _checks
-from asyncstop._jobs import Job
+from asyncstop._engine.jobs import Job
+from asyncstop._engine.ledger import Ledger, Policy, Steps
+from asyncstop._engine.live import LiveTrace
 from asyncstop.errors import SetupError
 from asyncstop.events import Event, RunEnded, TokensReceived, TraceEnded
-from asyncstop.policies.ledger import Ledger, Policy, Steps
-from asyncstop.policies.live import LiveTrace
 from asyncstop.results import Reason, Result, Snapshot, Status, Trace
 
 __all__ = ["Run"]

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Set
 from typing import Any
 
+from asyncstop._values import members
 from asyncstop.results import Result, Trace
-from asyncstop.rules._tally import members
 
 __all__ = ["as_data"]
 

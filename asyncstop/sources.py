@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -13,9 +13,12 @@ __all__ = [
     "Ensemble",
     "Messages",
     "Model",
+    "Prices",
+    "Profile",
     "Source",
     "SourceInfo",
     "TraceRequest",
+    "is_greedy",
 ]
 
 
@@ -38,6 +41,10 @@ class Chunk(msgspec.Struct, frozen=True):
         payload: Anything that should stay on the trace, such as a native response. The last
             one is kept.
         cached: Whether this came from a cache, and so cost nothing.
+        choice: Which of the request's `n` traces this belongs to, from 0. Every field is that
+            trace's own, except the counts of the prompt, which is charged once for them all.
+        cache_read_tokens: How many of `prompt_tokens` the provider read from its prompt cache.
+        cache_write_tokens: How many of them it wrote there, if it charges for that.
     """
 
     text: str = ""
@@ -51,6 +58,9 @@ class Chunk(msgspec.Struct, frozen=True):
     finish_reason: str | None = None
     payload: Any = None
     cached: bool = False
+    choice: int = 0
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
 
     def count(self) -> int:
         """The number of tokens in this chunk."""
@@ -86,7 +96,7 @@ FAULTS = frozenset(
 
 @dataclass(slots=True, eq=False)
 class TraceRequest:
-    """What a source is asked for: one trace.
+    """What a source is asked for: one trace, unless its `Profile` says that it can give several.
 
     Attributes:
         index: The trace's place in launch order, from 0.
@@ -97,6 +107,10 @@ class TraceRequest:
             the trace is surely needed, so a backend with a queue should read it late.
         queued: A backend sets this while it holds the request back, and clears it on sending.
             A trace that is cancelled while queued is charged no prompt tokens.
+        n: How many traces are wanted, with consecutive indices and seeds. The source may answer
+            only some of them, as long as it answers one. The run asks again for any that got no
+            chunk, if it still needs them.
+        run_order: Lower for a run that started earlier, so that a queue can serve it first.
     """
 
     index: int
@@ -105,6 +119,8 @@ class TraceRequest:
     run_id: str = ""
     speculative: bool = False
     queued: bool = False
+    n: int = 1
+    run_order: int = 0
 
 
 Source: TypeAlias = Callable[[TraceRequest], AsyncIterator[Chunk | str]]
@@ -117,6 +133,49 @@ Model: TypeAlias = Callable[..., Source]
 """Called as ``model(messages, **settings)``, like ``llm.chat``; the settings go to the server."""
 
 
+class Prices(NamedTuple):
+    """The price of a million tokens of each kind.
+
+    Attributes:
+        cache_read: For prompt tokens that the provider had cached. By default the full price,
+            since discounts differ and a spend cap must not count too little.
+        cache_write: For prompt tokens that it charges to cache. By default 1.25 times `prompt`.
+    """
+
+    prompt: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+
+    def cost(self, prompt: float, output: float, read: float = 0, written: float = 0) -> float:
+        """The cost of these tokens. `read` and `written` are parts of `prompt`."""
+        read_price = self.prompt if self.cache_read is None else self.cache_read
+        write_price = 1.25 * self.prompt if self.cache_write is None else self.cache_write
+        fresh = max(prompt - read - written, 0) * self.prompt
+        return (fresh + read * read_price + written * write_price + output * self.output) / 1e6
+
+
+@dataclass(slots=True, eq=False)
+class Profile:
+    """What is known about a backend. Its sources share one, and the default schedule reads it.
+
+    Attributes:
+        max_n: The most traces that one request may ask for. The backend lowers it when its
+            server refuses or ignores `TraceRequest.n`.
+        prices: What its tokens cost, if that is known.
+        caches_from: The prompt size from which one request should warm the provider's prompt
+            cache before its siblings are sent; None if that would not help.
+        saturated: Whether one more stream would only slow the others.
+        reply_tokens: The length of its recent replies. Runs keep this up to date.
+    """
+
+    max_n: int = 1
+    prices: Prices | None = None
+    caches_from: int | None = None
+    saturated: bool = False
+    reply_tokens: float | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class SourceInfo:
     """What is known about a source before it runs.
@@ -127,12 +186,16 @@ class SourceInfo:
         prompt_tokens: An estimate of the prompt's size, used until the server gives a count.
         identity: JSON data holding everything that shapes a reply apart from the trace's seed:
             endpoint, model, revision, messages and settings. Never a credential.
+        max_tokens: The limit on a reply's length, if one was set.
+        profile: What is known about the backend behind it.
     """
 
     model: str | None = None
     greedy: bool = False
     prompt_tokens: int | None = None
     identity: Mapping[str, Any] | None = field(default=None, repr=False)
+    max_tokens: int | None = None
+    profile: Profile | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -186,6 +249,21 @@ def trace_seed(seed: int, index: int) -> int:
 def describe(source: Source) -> SourceInfo:
     """What is known about `source`: nothing, unless it is a `DescribedSource`."""
     return source.info if isinstance(source, DescribedSource) else SourceInfo()
+
+
+NEARLY_ZERO = 0.01
+"""A temperature or a `top_p` up to this leaves next to nothing to sample from."""
+
+
+def is_greedy(settings: Mapping[str, Any]) -> bool:
+    """Whether these sampling settings would make every trace a copy of the first."""
+    given = {name: value for name, value in settings.items() if isinstance(value, int | float)}
+    return (
+        min(given.get("temperature", 1), given.get("top_p", 1)) <= NEARLY_ZERO
+        or given.get("top_k") == 1
+        or given.get("min_p", 0) >= 1
+        or given.get("do_sample") is False
+    )
 
 
 def as_messages(messages: Messages) -> list[dict[str, Any]]:

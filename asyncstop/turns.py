@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, final
 
+from asyncstop._voting.turns import TurnVoting
 from asyncstop.answers import JSON, FinalAnswer
 from asyncstop.controller import Controller
 from asyncstop.driver import Run
 from asyncstop.errors import AsyncstopError
-from asyncstop.policies.turns import TurnVoting
 from asyncstop.results import Result, Trace
 from asyncstop.sources import Source
 

@@ -8,6 +8,7 @@ waits for any earlier trace that could word the winner differently, unless ``has
 
 from asyncstop.answers._choice import Choice
 from asyncstop.answers._final import FinalAnswer, Number, Text
+from asyncstop.answers._group import Group
 from asyncstop.answers._json import JSON
 from asyncstop.answers._math import Math
 from asyncstop.answers._regex import Regex
@@ -18,6 +19,7 @@ __all__ = [
     "JSON",
     "Choice",
     "FinalAnswer",
+    "Group",
     "Math",
     "Number",
     "Regex",

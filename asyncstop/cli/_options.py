@@ -7,9 +7,9 @@ from typing import Any, get_args
 import click
 import msgspec
 
+from asyncstop._voting.schedule import Schedule
+from asyncstop._voting.settings import Order
 from asyncstop.cosq._gates import Aggregator, OnEmpty
-from asyncstop.policies.schedule import Schedule
-from asyncstop.policies.settings import Order
 from asyncstop.strategies import STRATEGIES, Endpoint, Rules, Strategy, _names
 
 Command = Callable[..., None]

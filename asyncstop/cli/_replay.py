@@ -13,9 +13,9 @@ from rich.text import Text
 
 from asyncstop.cli._options import rules_options
 from asyncstop.cli._text import printable
-from asyncstop.experiments import _replay
-from asyncstop.experiments._replay import Comparison, Estimate
-from asyncstop.experiments._replay_plot import plot_replay
+from asyncstop.experiments._replay import compare as _replay
+from asyncstop.experiments._replay.compare import Comparison, Estimate
+from asyncstop.experiments._replay.figure import plot_replay
 from asyncstop.records import as_data
 from asyncstop.strategies import Rules, _names
 

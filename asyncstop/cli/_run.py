@@ -19,7 +19,7 @@ from asyncstop.cli._calibrated import calibrated, calibration_option
 from asyncstop.cli._options import Command, endpoint_options, strategy_options
 from asyncstop.cli._text import printable
 from asyncstop.experiments import Config, Pace, Progress
-from asyncstop.experiments._store import Outcome
+from asyncstop.experiments._running.store import Outcome
 from asyncstop.strategies import Endpoint, Strategy
 
 _LINE_SECONDS = 10

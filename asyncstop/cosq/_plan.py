@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from asyncstop._voting.settings import VoteSettings
 from asyncstop.cosq import _prompts
 from asyncstop.cosq._gates import Gate
-from asyncstop.policies.settings import VoteSettings
 from asyncstop.sources import Model, Source, TraceRequest, trace_seed
 
 MAX_NEEDS = 100

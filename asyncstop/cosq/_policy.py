@@ -5,16 +5,16 @@ from dataclasses import fields, replace
 from string import ascii_uppercase
 from typing import Any
 
+from asyncstop._engine.ledger import Ledger
+from asyncstop._engine.live import LiveTrace
+from asyncstop._voting.settings import VoteSettings
+from asyncstop._voting.voting import Voting
 from asyncstop.answers import Choice
 from asyncstop.cosq import _prompts
 from asyncstop.cosq._plan import Plan
 from asyncstop.cosq._questioning import Questioning, settle
 from asyncstop.cosq._records import CoSQResult
 from asyncstop.cosq._replies import Verdict, declines
-from asyncstop.policies.ledger import Ledger
-from asyncstop.policies.live import LiveTrace
-from asyncstop.policies.settings import VoteSettings
-from asyncstop.policies.voting import Voting
 from asyncstop.results import Candidate, Reason, Result, Status
 from asyncstop.rules import PerField
 from asyncstop.sources import Chunk

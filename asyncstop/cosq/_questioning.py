@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 
+from asyncstop._engine.ledger import Ledger
+from asyncstop._engine.live import LiveTrace
+from asyncstop._voting.conclusion import raise_if_all_failed
 from asyncstop.cosq import _prompts
 from asyncstop.cosq._gates import BEST, WORST, Item, Ruling
 from asyncstop.cosq._plan import Form, Plan
 from asyncstop.cosq._records import GateDecided, Need, NeedListed, NeedScored, State
 from asyncstop.cosq._replies import NeedList, ProbeReply, Reader
-from asyncstop.policies.conclusion import raise_if_all_failed
-from asyncstop.policies.ledger import Ledger
-from asyncstop.policies.live import LiveTrace
 from asyncstop.results import Status
 from asyncstop.sources import Chunk
 

@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, final, get_args
 
 from asyncstop import _checks
+from asyncstop._voting.settings import VoteSettings
 from asyncstop.answers import Choice, FinalAnswer
 from asyncstop.cosq import _prompts
 from asyncstop.cosq._gates import AGGREGATORS, Aggregator, Gate, OnEmpty
@@ -13,7 +14,6 @@ from asyncstop.cosq._plan import MAX_NEEDS, Form, Plan
 from asyncstop.cosq._policy import SelfQuestioning
 from asyncstop.cosq._records import CoSQResult
 from asyncstop.driver import Run
-from asyncstop.policies.settings import VoteSettings
 from asyncstop.rules import Abstain
 from asyncstop.sources import Model, as_messages
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from asyncstop._voting.conclusion import raise_if_all_failed
 from asyncstop.gateway._errors import NO_RETRY, ApiError
 from asyncstop.gateway._request import Chat
-from asyncstop.policies.conclusion import raise_if_all_failed
 from asyncstop.records import as_data
 from asyncstop.results import Reason, Result, Status, Trace
 from asyncstop.turns import Abstained, reply_of

@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 
 from asyncstop import _checks
+from asyncstop._voting.settings import VoteSettings
 from asyncstop.controller import Controller
 from asyncstop.driver import Run
 from asyncstop.gateway._errors import invalid
 from asyncstop.gateway._request import Chat
-from asyncstop.policies.settings import VoteSettings
 from asyncstop.rules import DeepConf
 from asyncstop.sources import Model, TraceRequest
 from asyncstop.strategies import Rules

@@ -15,6 +15,7 @@ from aiohttp.typedefs import Handler
 from yarl import URL
 
 from asyncstop import _checks
+from asyncstop._voting.settings import MAX_TRACES
 from asyncstop.backends import Limits, limited
 from asyncstop.driver import Run
 from asyncstop.errors import AllTracesFailed, LogprobsError
@@ -25,7 +26,6 @@ from asyncstop.gateway._metrics import Metrics
 from asyncstop.gateway._planner import Planner
 from asyncstop.gateway._request import read_chat
 from asyncstop.gateway._response import Responder
-from asyncstop.policies.settings import MAX_TRACES
 from asyncstop.results import Result
 from asyncstop.sources import Model
 from asyncstop.strategies import Rules

@@ -1,7 +1,7 @@
 """Stop rules, votes, pruning and abstention, and the plain functions behind them. No I/O."""
 
+from asyncstop._confidence import deepconf_online_stop, deepconf_stop_threshold
 from asyncstop.rules._abstain import Abstain
-from asyncstop.rules._confidence import deepconf_online_stop, deepconf_stop_threshold
 from asyncstop.rules._counts import (
     AdaptiveConsistency,
     AnytimeValid,

@@ -8,10 +8,11 @@ from functools import lru_cache
 from typing import Literal, final, overload
 
 from asyncstop import _checks
+from asyncstop._values import is_answer
 from asyncstop.rules._beta import beta_probability, least_lead, log_evidence
 from asyncstop.rules._prospect import Prospect
 from asyncstop.rules._stops import Margin, Stop
-from asyncstop.rules._tally import Tally, is_answer
+from asyncstop.rules._tally import Tally
 
 
 @final

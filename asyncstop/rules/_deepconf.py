@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self, final
 
 from asyncstop import _checks
-from asyncstop.rules._confidence import deepconf_stop_threshold, quantile
+from asyncstop._confidence import deepconf_stop_threshold, quantile
 
 PAPER_WINDOW = 2048
 _WINDOWS_PER_TRACE = 8

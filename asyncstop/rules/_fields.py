@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, final
 
-from asyncstop.rules._tally import Ballot, Tally, freeze, kind, members
+from asyncstop._values import freeze, kind, members
+from asyncstop.rules._tally import Ballot, Tally
 from asyncstop.rules._votes import Majority, Vote
 
 Path = tuple[Hashable, ...]

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import final
 
 from asyncstop import _checks
+from asyncstop._values import is_answer
 from asyncstop.rules._prospect import ANYONE, PENDING, Column, Prospect
 from asyncstop.rules._stops import Stop
-from asyncstop.rules._tally import Tally, is_answer
+from asyncstop.rules._tally import Tally
 
 
 def esc_stop(window_answers: Iterable[object]) -> bool:

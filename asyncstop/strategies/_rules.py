@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from asyncstop.policies.schedule import Schedule
-from asyncstop.policies.settings import Order
+from asyncstop._voting.schedule import Schedule
+from asyncstop._voting.settings import Order
 from asyncstop.strategies import _names
 
 _AS_THEY_ARE = ("max_traces", "concurrency", "schedule", "order", "deadline", "token_budget")

@@ -8,7 +8,7 @@ from contextlib import aclosing
 import anyio
 import pytest
 
-from asyncstop.backends._embedded import Embedded
+from asyncstop.backends._embedded.backend import Embedded
 from asyncstop.errors import SetupError, TraceError
 from asyncstop.sources import TraceRequest
 from tests.backends.test_embedded_models import (

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from asyncstop.backends._embedded import Embedded
+from asyncstop.backends._embedded.backend import Embedded
 from asyncstop.errors import SetupError
 
 

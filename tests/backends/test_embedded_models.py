@@ -4,15 +4,15 @@ import string
 
 import pytest
 
-from asyncstop.backends._batch_rows import Mailbox, Prompt, Reply, Row, Settings
+from asyncstop.backends._embedded.rows import Mailbox, Prompt, Reply, Row, Settings
 from asyncstop.sources import TraceRequest
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
-from asyncstop.backends._batch_decoder import Decoder, sample  # noqa: E402
-from asyncstop.backends._batch_model import load  # noqa: E402
+from asyncstop.backends._embedded.decoder import Decoder, sample  # noqa: E402
+from asyncstop.backends._embedded.model import load  # noqa: E402
 
 LETTERS = string.ascii_letters + " :\n"
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from asyncstop.backends._embedded import Embedded
+from asyncstop.backends._embedded.backend import Embedded
 from asyncstop.errors import SetupError
 from asyncstop.sources import TraceRequest, as_messages
 
@@ -57,7 +57,7 @@ async def test_a_wrong_revision():
 
 SCRIPT = f"""
 import asyncio, sys
-from asyncstop.backends._embedded import Embedded
+from asyncstop.backends._embedded.backend import Embedded
 from asyncstop.sources import TraceRequest
 
 async def main():

@@ -10,8 +10,8 @@ from email.utils import formatdate
 
 import pytest
 
+from asyncstop._wire.faults import status_error
 from asyncstop.backends import OpenAICompatible
-from asyncstop.backends._faults import status_error
 from asyncstop.errors import AsyncstopError, LogprobsError, SetupError, TraceError
 from asyncstop.sources import TraceRequest
 from asyncstop.testing import LoopbackServer, Reply

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from asyncstop._wire.decoder import Decoder
+from asyncstop._wire.events import MAX_EVENT_BYTES
 from asyncstop.backends import TransientError, canonical_tool_calls
-from asyncstop.backends._events import MAX_EVENT_BYTES
-from asyncstop.backends._wire import Decoder
 from asyncstop.errors import SetupError, TraceError
 from tests.backends.support import DONE, delta, rows, scored, sse, text
 

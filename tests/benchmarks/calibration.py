@@ -18,11 +18,11 @@ import msgspec
 import numpy as np
 
 from asyncstop import Abstain, Controller
+from asyncstop._voting.settings import VoteSettings
 from asyncstop.experiments import Record
 from asyncstop.experiments._calibration.agreement import agreement_range
 from asyncstop.experiments._calibration.bound import choose_threshold
-from asyncstop.experiments._pools import read_pool
-from asyncstop.policies.settings import VoteSettings
+from asyncstop.experiments._replay.pools import read_pool
 from asyncstop.records import as_data
 from asyncstop.testing import run_virtual
 

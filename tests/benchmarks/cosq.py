@@ -20,7 +20,7 @@ from pathlib import Path
 from asyncstop.backends import OpenAICompatible
 from asyncstop.cosq import CoSQResult, GroundedCoSQ
 from asyncstop.experiments import load_config, load_questions
-from asyncstop.experiments._runner import _choose
+from asyncstop.experiments._running.runner import _choose
 from asyncstop.testing import LoopbackServer, Reply
 from tests.cosq.support import said, stage_of
 from tests.servers import llama

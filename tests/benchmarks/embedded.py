@@ -11,7 +11,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from asyncstop.backends._embedded import DEFAULT_MODEL, Embedded
+from asyncstop.backends._embedded.backend import DEFAULT_MODEL, Embedded
 from asyncstop.sources import TraceRequest
 
 SAMPLES = 16

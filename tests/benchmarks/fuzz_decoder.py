@@ -13,7 +13,7 @@ from pathlib import Path
 
 def outcome(pieces):
     """What the decoder makes of `pieces`: its text and finish reason, or None for our error."""
-    from asyncstop.backends._wire import Decoder
+    from asyncstop._wire.decoder import Decoder
     from asyncstop.errors import AsyncstopError
 
     decoder, chunks = Decoder(), []

@@ -20,8 +20,8 @@ from asyncstop import (
     SetupError,
     presets,
 )
+from asyncstop._engine.ledger import MAX_TRACE_BYTES
 from asyncstop.events import RunEnded, TokensReceived, TraceEnded, TraceStarted, VoteCast
-from asyncstop.policies.ledger import MAX_TRACE_BYTES
 from asyncstop.rules import Dirichlet, FirstToFinish, LeadBy, Weighted
 from asyncstop.sources import DescribedSource, SourceInfo
 from asyncstop.testing import MockModel, Script, Scripted, run_virtual

@@ -8,7 +8,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from asyncstop.cli import main
-from asyncstop.experiments._store import read_records
+from asyncstop.experiments._running.store import read_records
 from asyncstop.testing import LoopbackServer, MockModel
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from asyncstop import ESC, Abstain, AdaptiveConsistency, Controller, DeepConf
+from asyncstop._voting.settings import VoteSettings
 from asyncstop.experiments import Record
 from asyncstop.experiments._calibration.agreement import agreement_range
 from asyncstop.experiments._calibration.bound import choose_threshold, fewest_answers
-from asyncstop.policies.settings import VoteSettings
 from asyncstop.records import as_data
 from asyncstop.rules import AnytimeValid, Entropy, LeadBy, LeaderShare
 from asyncstop.testing import Script, Scripted, run_virtual

@@ -7,7 +7,7 @@ import pytest
 from asyncstop import ESC, Abstain
 from asyncstop.cosq import CriticalCoSQ, GroundedCoSQ
 from asyncstop.experiments import Calibration, NoThreshold, calibrate, evaluate, read_records
-from asyncstop.experiments._store import StoredTrace
+from asyncstop.experiments._running.store import StoredTrace
 from asyncstop.results import Candidate
 from asyncstop.strategies import Strategy
 from tests.experiments.stored import command, records, store

@@ -120,7 +120,7 @@ async def test_a_workers_error_is_shown_plainly(cluster, tmp_path):
 def test_shares_add_up():
     """No worker gets nothing, and together they keep to the limits."""
     pytest.importorskip("ray")
-    from asyncstop.experiments._ray import _shares
+    from asyncstop.experiments._running.ray import _shares
 
     shares = _shares(Pace(concurrency=8, requests_per_minute=60), 3)
     assert [(s.concurrency, s.requests_per_minute) for s in shares] == [(2, 20), (3, 20), (3, 20)]

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from asyncstop import Controller, DeepConf, LogprobsError, SetupError
 from asyncstop.cli import main
 from asyncstop.experiments import replay, sweep
-from asyncstop.experiments._pools import pool_line, read_pool, unpack
+from asyncstop.experiments._replay.pools import pool_line, read_pool, unpack
 from asyncstop.rules import LeadBy
 from asyncstop.testing import Script, Scripted, run_virtual
 

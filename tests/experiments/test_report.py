@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 from asyncstop import SetupError
 from asyncstop.experiments import report
-from asyncstop.experiments._store import StoredTrace
+from asyncstop.experiments._running.store import StoredTrace
 from tests.experiments.stored import command, records, store
 
 pytest.importorskip("matplotlib")

@@ -19,8 +19,8 @@ from asyncstop.experiments import (
     read_records,
     run,
 )
-from asyncstop.experiments._pools import read_pool, unpack
-from asyncstop.experiments._store import read_config
+from asyncstop.experiments._replay.pools import read_pool, unpack
+from asyncstop.experiments._running.store import read_config
 from asyncstop.strategies import Endpoint, Strategy
 from asyncstop.testing import LoopbackServer, MockModel, Reply, Script, Scripted, run_virtual
 from tests.experiments.serving import lines, number, numbered, right, write_numbered

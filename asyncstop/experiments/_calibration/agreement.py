@@ -8,13 +8,13 @@ the most that the unfinished traces could have made it.
 from collections import Counter
 from collections.abc import Hashable
 
-from asyncstop.experiments._store import Record, StoredTrace
-from asyncstop.policies.settings import VoteSettings
+from asyncstop._values import freeze
+from asyncstop._voting.settings import VoteSettings
+from asyncstop.experiments._running.store import Record, StoredTrace
 from asyncstop.results import Status
 from asyncstop.rules import Majority
 from asyncstop.rules._prospect import PENDING, Prospect, prospects
 from asyncstop.rules._stops import Margin, Stop, as_stop
-from asyncstop.rules._tally import freeze
 
 
 def may_settle_early(settings: VoteSettings) -> bool:

@@ -11,13 +11,19 @@ import msgspec
 from scipy import stats
 
 from asyncstop import _checks
+from asyncstop._voting.settings import VoteSettings
 from asyncstop.errors import AsyncstopError
 from asyncstop.experiments._calibration import policy
 from asyncstop.experiments._calibration.agreement import agreement_range, left_a_gap
 from asyncstop.experiments._calibration.bound import Bound, choose_threshold, fewest_answers
 from asyncstop.experiments._calibration.file import Calibration, ScoreName
-from asyncstop.experiments._store import Manifest, Record, read_config, read_manifest, read_records
-from asyncstop.policies.settings import VoteSettings
+from asyncstop.experiments._running.store import (
+    Manifest,
+    Record,
+    read_config,
+    read_manifest,
+    read_records,
+)
 from asyncstop.rules._stops import as_stop
 from asyncstop.strategies import Strategy
 

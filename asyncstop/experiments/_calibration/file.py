@@ -11,7 +11,7 @@ import msgspec
 from asyncstop import _checks
 from asyncstop.cosq import CoSQ
 from asyncstop.experiments._calibration import policy
-from asyncstop.experiments._store import VERSION, _decode
+from asyncstop.experiments._running.store import VERSION, _decode
 from asyncstop.rules import Abstain
 from asyncstop.strategies import Strategy
 

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+from asyncstop._voting.settings import VoteSettings
 from asyncstop.cosq import CoSQ
 from asyncstop.cosq._plan import VOTE_TEMPERATURE
-from asyncstop.experiments._manifest import _without_secrets
-from asyncstop.policies.settings import VoteSettings
+from asyncstop.experiments._running.manifest import _without_secrets
 from asyncstop.rules import Abstain, DeepConf
 from asyncstop.strategies import Strategy
 from asyncstop.strategies._strategy import _FIXED, _FORMS, _OF_THE_WHOLE_RUN

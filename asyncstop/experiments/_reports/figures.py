@@ -9,7 +9,7 @@ from asyncstop.experiments._plotting import literal, new_figure
 from asyncstop.experiments._reports.markup import words
 from asyncstop.experiments._reports.metrics import Metrics, risk_coverage
 from asyncstop.experiments._reports.study import Study
-from asyncstop.experiments._store import Record, StoredTrace
+from asyncstop.experiments._running.store import Record, StoredTrace
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

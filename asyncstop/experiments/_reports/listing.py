@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from asyncstop.experiments._adapters import DATASETS
+from asyncstop.experiments._data.adapters import DATASETS
 from asyncstop.experiments._reports.study import Folder
-from asyncstop.experiments._store import CONFIG, MANIFEST, read_manifest, read_records
+from asyncstop.experiments._running.store import CONFIG, MANIFEST, read_manifest, read_records
 from asyncstop.strategies import STRATEGIES, _names
 
 

@@ -20,7 +20,7 @@ from asyncstop.experiments._reports.document import (
 from asyncstop.experiments._reports.markup import words, write_csv
 from asyncstop.experiments._reports.metrics import Metrics, Prices, measure
 from asyncstop.experiments._reports.study import Folder, Study
-from asyncstop.experiments._store import Record
+from asyncstop.experiments._running.store import Record
 
 _ANSWER_COLUMNS = (
     *("id", "repeat", "question", "gold", "answer", "outcome", "error"),

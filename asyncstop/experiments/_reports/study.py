@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from asyncstop.experiments._store import (
+from asyncstop.experiments._running.store import (
     Manifest,
     Outcome,
     Record,

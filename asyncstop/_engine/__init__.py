@@ -1,0 +1,1 @@
+"""What every run is made of: the accounts, and the tasks that read its streams."""

@@ -1,0 +1,1 @@
+"""The formats that servers speak, with no I/O."""

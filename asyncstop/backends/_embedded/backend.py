@@ -1,0 +1,222 @@
+"""A model in this process, through Transformers. The `_batch_*` modules do the decoding."""
+
+import dataclasses
+import hashlib
+import os
+import uuid
+from collections.abc import AsyncIterator
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from asyncstop._checks import whole
+from asyncstop.backends._embedded.engine import Engine, holding_exit
+from asyncstop.backends._embedded.rows import Mailbox, Prompt, Row, Settings
+from asyncstop.errors import SetupError
+from asyncstop.sources import (
+    Chunk,
+    DescribedSource,
+    Messages,
+    SourceInfo,
+    TraceRequest,
+    as_messages,
+    estimate_tokens,
+)
+
+if TYPE_CHECKING:
+    from asyncstop.backends._embedded.decoder import Decoder
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+class Embedded:
+    """Runs a causal language model in this process, with no server.
+
+    A prompt is read once for all its traces. Live traces are decoded as one batch on a thread,
+    new ones join between steps, and a cancelled one gives up its row at the next step.
+
+    ``async with`` loads the model on entry and frees it on exit. Without it, the first trace loads
+    the model, and the thread ends whenever no trace is left.
+
+    Args:
+        model: A Hugging Face Hub name, a folder, or a loaded model, which is left unchanged. Code
+            from a model's repository is never run; load such a model yourself.
+        revision: The Hub branch, tag or commit. For a loaded model, your own label for its
+            weights, without which cached replies are not shared with another `Embedded`.
+        tokenizer: A name, a folder or a loaded tokenizer. By default, the model's own.
+        device: By default ``"cuda"`` if there is one, else ``"cpu"``.
+        dtype: By default float32 on a CPU, and the checkpoint's own elsewhere.
+        max_batch: The most traces that are decoded at once. The rest wait their turn.
+
+    Attributes:
+        model: The model's name.
+
+    Raises:
+        SetupError: torch or transformers is not installed or, on entry, the model cannot be loaded.
+    """
+
+    def __init__(
+        self,
+        model: Any = DEFAULT_MODEL,
+        *,
+        revision: str | None = None,
+        tokenizer: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        max_batch: int = 32,
+    ) -> None:
+        if missing := [name for name in ("torch", "transformers") if not find_spec(name)]:
+            raise SetupError(
+                f"the embedded model needs {' and '.join(missing)}: run "
+                '`pip install ".[embedded]"` in a clone of asyncstop, or use a server '
+                "(OpenAICompatible, or --base-url on the command line)"
+            )
+        whole("max_batch", max_batch)
+        model, tokenizer = (
+            os.path.expanduser(given) if isinstance(given, str | os.PathLike) else given
+            for given in (model, tokenizer)
+        )
+        self._commit: str | None = None
+        if isinstance(model, str):
+            self.model: str = model
+        elif not hasattr(model, "can_generate"):
+            raise TypeError(f"model must be a name, a folder or a loaded model, not {model!r}")
+        elif device is not None or dtype is not None:
+            raise ValueError(f"a loaded model is used as it is; remove {device=} and {dtype=}")
+        elif tokenizer is None and not model.name_or_path:
+            raise ValueError(f"this {type(model).__name__} has no name, so it needs tokenizer=")
+        else:
+            self.model = model.name_or_path or type(model).__name__
+            # Its weights may have been trained since it was loaded, so its name proves nothing.
+            self._commit = revision or uuid.uuid4().hex
+        self._given = model
+        self._revision = revision
+        self._tokenizer = tokenizer
+        self._device = device
+        self._dtype = dtype
+        self._max_batch = max_batch
+        self._engine = Engine(self._load, max_batch)
+
+    def __repr__(self) -> str:
+        return f"Embedded({self.model!r})"
+
+    async def __aenter__(self) -> Self:
+        await self._engine.ready()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Fail any trace that is left and free the model, which a later trace would load again.
+
+        This waits for the decoding step in progress, even if it is cancelled.
+        """
+        engine, self._engine = self._engine, Engine(self._load, self._max_batch)
+        await engine.aclose()
+
+    def chat(self, messages: Messages, **settings: Any) -> DescribedSource:
+        """A source of replies to `messages`. A setting of None means its default.
+
+        Before the model is loaded, the first call blocks to look up its revision on the Hub.
+
+        Args:
+            messages: A user's message, or a conversation in OpenAI's format with text only.
+            **settings: ``temperature`` (1), ``top_p`` (1), ``top_k`` (0, no limit), ``max_tokens``
+                or ``max_completion_tokens`` (the rest of the context), ``stop`` (one or more
+                strings, left out of the reply) and ``chat_template_kwargs``.
+
+        Raises:
+            TypeError: A setting is unknown.
+            ValueError: A setting is out of range, or a message is not text.
+            SetupError: There is no such model.
+        """
+        settings = {name: value for name, value in settings.items() if value is not None}
+        if "max_completion_tokens" in settings:
+            settings["max_tokens"] = settings.pop("max_completion_tokens")
+        known = [field.name for field in dataclasses.fields(Settings)]
+        if unknown := [name for name in settings if name not in known]:
+            raise TypeError(
+                f"the embedded model has no setting {', '.join(unknown)}; "
+                f"it takes {', '.join(known)}"
+            )
+        prompt = Prompt([_as_text(turn) for turn in as_messages(messages)], Settings(**settings))
+        info = SourceInfo(
+            model=self.model,
+            greedy=prompt.settings.temperature == 0 or prompt.settings.top_k == 1,
+            prompt_tokens=estimate_tokens(sum(len(turn["content"]) for turn in prompt.messages)),
+            identity={
+                "backend": "embedded",
+                "model": self.model,
+                "revision": self._resolve(),
+                "tokenizer": getattr(self._tokenizer, "name_or_path", self._tokenizer),
+                "dtype": self._dtype and str(self._dtype).removeprefix("torch."),
+                "messages": prompt.messages,
+                "settings": dataclasses.asdict(prompt.settings),
+            },
+        )
+        return DescribedSource(partial(self._stream, prompt), info)
+
+    async def _stream(self, prompt: Prompt, request: TraceRequest) -> AsyncIterator[Chunk]:
+        row = Row(prompt, request, Mailbox())
+        try:
+            await self._engine.submit(row)
+            while True:
+                item = await row.mailbox.get()
+                if not isinstance(item, Chunk):
+                    raise item
+                yield item
+                if item.finish_reason:
+                    return
+        finally:
+            row.mailbox.closed = True
+
+    def _resolve(self) -> str:
+        """What names these exact weights: a commit, or a digest of a folder's listing."""
+        if self._commit is None and Path(self.model).is_dir():
+            files = sorted(path for path in Path(self.model).iterdir() if path.is_file())
+            listing = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+            self._commit = hashlib.sha256(repr(listing).encode()).hexdigest()
+        elif self._commit is None:
+            from huggingface_hub import hf_hub_download
+
+            try:
+                config = hf_hub_download(self.model, "config.json", revision=self._revision)
+            except Exception as error:
+                at = f" at revision {self._revision!r}" if self._revision else ""
+                raise SetupError(
+                    f"{self.model!r} is not a folder, nor a Transformers model that the Hugging "
+                    f"Face Hub gives{at}: {_gist(error)}"
+                ) from error
+            self._commit = Path(config).parent.name
+        return self._commit
+
+    def _load(self) -> "Decoder":
+        commit = self._resolve() if isinstance(self._given, str) else None
+        try:
+            from asyncstop.backends._embedded.decoder import Decoder
+            from asyncstop.backends._embedded.model import download, load
+
+            if commit and not Path(self.model).is_dir():
+                download(self.model, commit)
+            with holding_exit():
+                network = load(self._given, self._tokenizer, commit, self._device, self._dtype)
+            return Decoder(network)
+        except Exception as error:
+            raise SetupError(f"could not load {self.model!r}: {_gist(error)}") from error
+
+
+def _as_text(message: dict[str, Any]) -> dict[str, Any]:
+    """`message` with its content as one string, which is what chat templates expect."""
+    content = message.get("content") or ""
+    if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
+        content = "\n".join(part["text"] for part in content)
+    if not (isinstance(content, str) and isinstance(message.get("role"), str)):
+        raise ValueError(f"each message needs a role and text content, not {message!r:.200}")
+    return {**message, "content": content}
+
+
+def _gist(error: Exception) -> str:
+    """The start of an error's message, on one line."""
+    return " ".join(str(error).split())[:300] or repr(error)

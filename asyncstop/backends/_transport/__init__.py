@@ -1,0 +1,1 @@
+"""Carrying a request to a server, and its reply back."""

@@ -1,0 +1,282 @@
+"""Users' own clients as backends. Each keeps its client's authentication, proxy and timeouts."""
+
+import importlib
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, Self, final
+
+import anyio
+
+from asyncstop._wire.decoder import Decoder
+from asyncstop._wire.faults import TransientError, header_secrets, quote, sdk_error
+from asyncstop.backends._flow.limits import Limits
+from asyncstop.backends._flow.retry import CLOSE_TIMEOUT, RETRIES, close
+from asyncstop.backends._transport.backend import (
+    EOF_TIMEOUT,
+    MESSAGES,
+    USAGE_TIMEOUT,
+    Backend,
+    OpenAIBackend,
+)
+from asyncstop.errors import AsyncstopError, SetupError, TraceError
+from asyncstop.sources import Chunk, DescribedSource, Messages, as_messages
+
+# By name, because the SDKs sit on any of httpx, httpx2 and aiohttp.
+_UNREACHABLE = {"ConnectError", "ConnectTimeout", "ClientConnectorError", "UnsupportedProtocol"}
+
+
+class _Wrapper(Backend):
+    """What the SDKs have in common: their errors, and streams that `break` does not close."""
+
+    _hidden: Sequence[str] = ()
+
+    def _secrets(self) -> Sequence[str]:
+        return self._hidden
+
+    async def _send(self, sending: Awaitable[Any]) -> Any:
+        try:
+            response = await sending
+        except Exception as error:
+            # Not chained: an SDK's exception quotes the server, which may quote the key.
+            raise self._translate(error) from None
+        self._has_answered = True
+        return response
+
+    def _translate(self, error: Exception) -> AsyncstopError:
+        causes: list[BaseException] = [error]
+        while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+            causes.append(cause)
+        names = {type(cause).__name__ for cause in causes}
+        if names & _UNREACHABLE:
+            return self._unreachable(quote(causes[-1], self._hidden) or "no connection")
+        if translated := sdk_error(error, self._hidden):
+            return translated
+        if "APITimeoutError" in names:
+            return TraceError(f"{self._endpoint} did not answer within the client's timeout")
+        if "APIConnectionError" in names:
+            return TransientError(f"{self._endpoint} hung up without answering", retry_after=0)
+        return SetupError(f"{type(error).__name__}: {quote(error, self._hidden)}")
+
+    @contextmanager
+    def _reading(self, decoder: Decoder) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not decoder.finish_reason:
+                reason = quote(error, self._hidden) or type(error).__name__
+                raise TraceError(f"The stream broke: {reason}") from None
+
+
+class _SdkWrapper(_Wrapper):
+    """The openai and anthropic SDKs, which share one design."""
+
+    def __init__(
+        self, client: Any, *, model: str, limits: Limits | None = None, retries: int = RETRIES
+    ) -> None:
+        if not hasattr(client, "__aenter__") or not hasattr(client, "with_options"):
+            raise TypeError(f"client must be an SDK's async client, not {type(client).__name__}")
+        url = client.base_url.copy_with(username=None, password=None, query=None)
+        super().__init__(str(url).rstrip("/"), model, limits, retries)
+        self._client = client
+        keys = {name: getattr(client, name, None) for name in ("api_key", "auth_token")}
+        self._hidden = header_secrets({**client.default_headers, **keys})
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await close(self._client)
+
+    @asynccontextmanager
+    async def _post(
+        self, path: str, body: dict[str, Any], headers: dict[str, str], **how: Any
+    ) -> AsyncIterator[Any]:
+        # We retry, so that `Limits` sees each 429. A redirect would take the key along.
+        options = {"headers": headers, "max_retries": 0, "follow_redirects": False}
+        stream = await self._send(
+            self._client.post(f"/{path}", body=body, options=options, stream=True, **how)
+        )
+        try:
+            yield stream
+        finally:
+            await close(stream)
+
+
+@final
+class OpenAIClient(_SdkWrapper, OpenAIBackend):
+    """Your own `AsyncOpenAI` or `AsyncAzureOpenAI`, with the methods of `OpenAICompatible`.
+
+    Every trace closes its stream. ``async with`` is optional, and closes the client too.
+
+    Args:
+        client: The client. Its own retries are replaced by `retries`.
+        model: The model's name or, on Azure, the deployment's.
+        limits: As for `OpenAICompatible`.
+        retries: As for `OpenAICompatible`.
+    """
+
+    async def _stream(
+        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder
+    ) -> AsyncGenerator[Chunk]:
+        import openai
+
+        # The header is what the SDK's `with_streaming_response` sets, to leave the bytes unread.
+        headers = headers | {"X-Stainless-Raw-Response": "stream"}
+        async with self._post(path, body, headers, cast_to=openai.AsyncAPIResponse[object]) as raw:
+            reads = raw.iter_bytes()
+            try:
+                with self._reading(decoder):
+                    while data := await _read(reads, decoder):
+                        for chunk in decoder.feed(data):
+                            yield chunk
+            finally:
+                await _unwind(raw, reads)
+        for chunk in decoder.end():
+            yield chunk
+
+
+async def _read(reads: AsyncIterator[bytes], decoder: Decoder) -> bytes:
+    if not decoder.done and not decoder.finish_reason:
+        return await anext(reads, b"")
+    with anyio.move_on_after(EOF_TIMEOUT if decoder.done else USAGE_TIMEOUT):
+        data = await anext(reads, b"")
+        return b"" if decoder.done else data
+    return b""
+
+
+async def _unwind(stream: Any, reads: AsyncIterator[Any]) -> None:
+    """Close an SDK's stream, then read on so that its nested generators end now and not in GC."""
+    with anyio.move_on_after(CLOSE_TIMEOUT, shield=True), suppress(Exception):
+        await close(stream)
+        async for _ in reads:
+            pass
+
+
+@final
+class AnthropicClient(_SdkWrapper):
+    """Your own `AsyncAnthropic`. It votes but cannot prune, since the API gives no logprobs.
+
+    The arguments and ``async with`` are as for `OpenAIClient`.
+    """
+
+    def chat(self, messages: Messages, **settings: Any) -> DescribedSource:
+        """A source of replies from the Messages API, which takes no seed.
+
+        System messages become its `system` field. Other messages and the settings, among which
+        `max_tokens` is required, are sent as they are.
+        """
+        if not settings.get("max_tokens"):
+            raise ValueError("Anthropic's API requires max_tokens")
+        turns, system = [], []
+        for message in as_messages(messages):
+            if message.get("role") not in ("system", "developer"):
+                turns.append(message)
+            elif isinstance(content := message["content"], str):
+                system.append({"type": "text", "text": content})
+            else:
+                system += content
+        fields = {"messages": turns} | ({"system": system} if system else {})
+        return self._source(MESSAGES, fields, settings)
+
+    async def _stream(
+        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder
+    ) -> AsyncGenerator[Chunk]:
+        stream_cls = importlib.import_module("anthropic").AsyncStream[object]
+        async with self._post(path, body, headers, cast_to=object, stream_cls=stream_cls) as events:
+            try:
+                with self._reading(decoder):
+                    async for event in events:
+                        for chunk in decoder.feed_event(_as_chat_event(event)):
+                            yield chunk
+                        if decoder.done or decoder.finish_reason:
+                            break
+                    with anyio.move_on_after(EOF_TIMEOUT):
+                        async for _ in events:
+                            pass
+            finally:
+                await _unwind(events, events)
+        for chunk in decoder.end():
+            yield chunk
+
+
+_STOP_REASONS = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "tool_use": "tool_calls",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "refusal",
+    None: None,
+}
+
+
+def _as_chat_event(event: dict[str, Any]) -> dict[str, Any]:
+    """One of Anthropic's events, in the shape of a chat completion chunk."""
+    part = event.get("delta") or event.get("content_block") or {}
+    delta = {"content": part.get("text"), "reasoning": part.get("thinking")}
+    if part.get("type") in ("tool_use", "input_json_delta"):
+        function = {"name": part.get("name"), "arguments": part.get("partial_json")}
+        delta["tool_calls"] = [
+            {"index": event["index"], "id": part.get("id"), "function": function}
+        ]
+    choice = {"delta": delta, "finish_reason": _STOP_REASONS.get(part.get("stop_reason"), "error")}
+    counts = event.get("usage") or event.get("message", {}).get("usage") or {}
+    usage = {
+        "input_tokens": sum(n or 0 for name, n in counts.items() if name.endswith("input_tokens")),
+        "output_tokens": counts.get("output_tokens") if "usage" in event else None,
+    }
+    return {"choices": [choice], "usage": usage}
+
+
+# As options, these would shape replies unseen by the cache and by the check for greedy sampling.
+_SAMPLING = {"max_tokens", "n", "response_format", "seed", "temperature", "tools", "top_k", "top_p"}
+
+
+@final
+class LiteLLM(_Wrapper):
+    """Any of LiteLLM's providers, with the `chat` method of `OpenAICompatible`.
+
+    Args:
+        model: LiteLLM's name for the model, such as ``"groq/llama-3.3-70b-versatile"``.
+        completion: By default `litellm.acompletion`; pass a router's `acompletion` to use that.
+        limits: As for `OpenAICompatible`.
+        retries: As for `OpenAICompatible`.
+        **options: Passed to every call, such as `api_key` and `api_base`.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        completion: Callable[..., Awaitable[Any]] | None = None,
+        limits: Limits | None = None,
+        retries: int = RETRIES,
+        **options: Any,
+    ) -> None:
+        if misplaced := sorted(options.keys() & _SAMPLING):
+            raise ValueError(f"{misplaced[0]} is a setting of chat(), not of LiteLLM()")
+        address = str(options.get("api_base") or options.get("base_url") or "")
+        address = address.rpartition("@")[2].partition("?")[0]
+        super().__init__(f"litellm:{address}", model, limits, retries)
+        self._completion = completion or importlib.import_module("litellm").acompletion
+        # A cached reply would be counted as a second vote.
+        self._options: dict[str, Any] = {"max_retries": 0, "cache": {"no-cache": True}} | options
+        self._hidden = header_secrets(options)
+
+    async def _stream(
+        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder
+    ) -> AsyncGenerator[Chunk]:
+        headers = self._options.get("extra_headers", {}) | headers
+        arguments = self._options | body | {"extra_headers": headers}
+        events = await self._send(self._completion(**arguments))
+        try:
+            with self._reading(decoder):
+                async for event in events:
+                    for chunk in decoder.feed_event(event.model_dump(warnings=False)):
+                        yield chunk
+                    if decoder.done:
+                        break
+        finally:
+            await close(events)
+        for chunk in decoder.end():
+            yield chunk

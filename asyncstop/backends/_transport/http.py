@@ -1,0 +1,284 @@
+"""`OpenAICompatible`: the fast transport, on aiohttp."""
+
+import asyncio
+import base64
+import math
+import os
+import urllib.request
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Self, final
+
+import aiohttp
+import anyio
+import msgspec
+from yarl import URL
+
+from asyncstop._wire.decoder import Decoder
+from asyncstop._wire.faults import TransientError, explain, header_secrets, quote, status_error
+from asyncstop.backends._flow.limits import Limits, positive
+from asyncstop.backends._flow.retry import RETRIES
+from asyncstop.backends._transport.backend import EOF_TIMEOUT, USAGE_TIMEOUT, OpenAIBackend
+from asyncstop.backends._transport.timeouts import Progress, Watch
+from asyncstop.errors import AsyncstopError, SetupError, TraceError
+from asyncstop.sources import Chunk
+
+_WARY_REQUESTS = 100
+"""How many requests get a new connection each after a hang-up.
+
+llama-server offers keep-alive, then closes after every stream. Under a concurrency limit a resend
+starts just as another trace ends, so from the pool it would draw a dying connection again.
+"""
+
+
+@dataclass(slots=True)
+class _Pool:
+    reusing: aiohttp.ClientSession
+    fresh: aiohttp.ClientSession
+    progress: Progress
+    users: int = 0
+    wary: int = 0
+
+    def next_session(self) -> aiohttp.ClientSession:
+        if not self.wary:
+            return self.reusing
+        self.wary -= 1
+        return self.fresh
+
+
+@final
+class OpenAICompatible(OpenAIBackend):
+    """Any server that speaks OpenAI's API: vLLM, SGLang, llama-server, Ollama or a hosted one.
+
+    Inside ``async with``, connections are kept for reuse. Without it, they last only while a
+    trace is open, which suits `Controller.run_sync`. Cancelling or closing a trace closes its
+    connection. It needs asyncio; on trio, use `OpenAIClient`.
+
+    Args:
+        base_url: The API's address, such as ``"http://localhost:8000/v1"``.
+        model: The model's name.
+        api_key: By default ``OPENAI_API_KEY``, if that is set; ``""`` sends none.
+        headers: Sent with every request.
+        limits: Shared by every controller that uses this backend. By default there are none.
+        retries: How often to resend a trace after a 408, 409, 429, 5xx or a disconnect, provided
+            that it has no output yet.
+        connect_timeout: Seconds to open a connection.
+        first_token_timeout: Seconds to wait for a first token, not counting time in which the
+            server is seen to serve earlier traces.
+        idle_timeout: Seconds to wait between tokens. None turns any of the timeouts off.
+    """
+
+    def __init__(
+        self,
+        base_url: str,
+        *,
+        model: str,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        limits: Limits | None = None,
+        retries: int = RETRIES,
+        connect_timeout: float | None = 5.0,
+        first_token_timeout: float | None = 600.0,
+        idle_timeout: float | None = 300.0,
+    ) -> None:
+        url = _parse_url(base_url)
+        path = url.path.rstrip("/").removesuffix("/chat/completions")
+        super().__init__(str(url.origin().with_user(None).with_path(path)), model, limits, retries)
+        self._endpoint = self._endpoint.rstrip("/")
+        self._query = url.query
+        self._headers = {"content-type": "application/json", "accept-encoding": "identity"}
+        if api_key is None and url.user is None:
+            api_key = os.environ.get("OPENAI_API_KEY")
+        if api_key := (api_key or "").strip():
+            self._headers["authorization"] = f"Bearer {api_key}"
+        elif url.user or url.password:
+            pair = f"{url.user or ''}:{url.password or ''}".encode()
+            self._headers["authorization"] = f"Basic {base64.b64encode(pair).decode()}"
+        self._headers |= {name.lower(): value for name, value in (headers or {}).items()}
+        for name, value in self._headers.items():
+            if not (isinstance(value, str) and value.isascii() and value.isprintable()):
+                what = "api_key" if name == "authorization" else f"The header {name!r}"
+                raise ValueError(f"{what} must be one line of ASCII text")
+        self._hidden = [*header_secrets(self._headers), *header_secrets(url.query)]
+        self._hidden += [api_key or "", url.password or ""]
+        self._proxy = _proxy_for(url)
+        self._connect_timeout = positive("connect_timeout", connect_timeout)
+        self._first_token_timeout = positive("first_token_timeout", first_token_timeout)
+        self._idle_timeout = positive("idle_timeout", idle_timeout)
+        self._pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
+
+    async def __aenter__(self) -> Self:
+        self._join_pool()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._leave_pool()
+
+    def _secrets(self) -> Sequence[str]:
+        return self._hidden
+
+    def _join_pool(self) -> _Pool:
+        """This event loop's connections, which last as long as a block or a trace uses them."""
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            raise SetupError("OpenAICompatible needs asyncio; on trio, use OpenAIClient") from None
+        if loop not in self._pools:
+            self._pools[loop] = _Pool(
+                # vLLM closes an idle connection after five seconds.
+                reusing=self._session(keepalive_timeout=4),
+                fresh=self._session(force_close=True),
+                progress=Progress(self._first_token_timeout, self._idle_timeout),
+            )
+        self._pools[loop].users += 1
+        return self._pools[loop]
+
+    def _session(self, **reuse: Any) -> aiohttp.ClientSession:
+        connect = None if self._connect_timeout == math.inf else self._connect_timeout
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, **reuse),  # Queueing is for `Limits`.
+            timeout=aiohttp.ClientTimeout(total=None, connect=connect, ceil_threshold=math.inf),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers=self._headers,
+        )
+
+    async def _leave_pool(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._pools[loop].users -= 1
+        if not self._pools[loop].users:
+            pool = self._pools.pop(loop)
+            with anyio.CancelScope(shield=True):
+                async with pool.fresh:
+                    await pool.reusing.close()
+
+    async def _stream(
+        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder
+    ) -> AsyncGenerator[Chunk]:
+        async with self._post(path, body, headers) as (content, watch):
+            finished = False
+            try:
+                while not decoder.done and (data := await content.readany()):
+                    if chunks := decoder.feed(data):
+                        watch.since = math.inf
+                        for chunk in chunks:
+                            yield chunk
+                        watch.tokens_arrived()
+                    if decoder.finish_reason and not finished:
+                        finished = True
+                        watch.allow(min(USAGE_TIMEOUT, self._idle_timeout))
+                if finished and not content.at_eof():
+                    watch.allow(EOF_TIMEOUT)
+                    await content.readany()
+            except Exception as error:
+                if not finished:
+                    if isinstance(error, TraceError):
+                        raise
+                    raise TraceError(f"The stream broke: {quote(error, self._hidden)}") from None
+        for chunk in decoder.end():
+            yield chunk
+
+    @asynccontextmanager
+    async def _post(
+        self, path: str, body: dict[str, Any], headers: dict[str, str]
+    ) -> AsyncIterator[tuple[aiohttp.StreamReader, Watch]]:
+        """Send a request and give the body of its 200, with the connection closed afterwards."""
+        pool = self._join_pool()
+        response = watch = None
+        expired: list[TraceError] = []
+
+        def interrupt(error: TraceError) -> None:
+            expired.append(error)
+            if response is None:
+                scope.reschedule(0)
+            else:
+                response.content.set_exception(error)
+
+        try:
+            try:
+                async with asyncio.timeout(None) as scope:
+                    watch = Watch(pool.progress, interrupt)
+                    response = await pool.next_session().post(
+                        f"{self._endpoint}/{path}",
+                        params=self._query,
+                        data=aiohttp.BytesPayload(msgspec.json.encode(body)),
+                        headers=headers,
+                        allow_redirects=False,
+                        proxy=self._proxy,
+                    )
+            except (aiohttp.ClientError, OSError) as error:
+                # Not chained: aiohttp's exceptions hold the request's headers, and so the key.
+                raise (expired[0] if expired else self._unanswered(error, pool)) from None
+            self._has_answered = True
+            if expired:  # In the very moment that the headers came.
+                raise expired[0]
+            if response.status != 200:
+                watch.allow(5)
+                raise await self._refusal(response, headers)
+            yield response.content, watch
+        finally:
+            if watch:
+                watch.stop()
+            if response is not None:
+                if response.connection and response.connection.transport:
+                    response.connection.transport.abort()  # A polite TLS goodbye could linger.
+                response.close()
+            await self._leave_pool()
+
+    async def _metrics(self) -> str:
+        """The server's Prometheus metrics, or nothing. Call it inside ``async with``."""
+        session = self._pools[asyncio.get_running_loop()].fresh
+        url = f"{self._endpoint.removesuffix('/v1')}/metrics"
+        with suppress(aiohttp.ClientError, OSError):
+            async with (
+                asyncio.timeout(2),
+                session.get(url, allow_redirects=False, proxy=self._proxy) as response,
+            ):
+                return (await _read_up_to(response, 2**23)).decode(errors="replace")
+        return ""
+
+    async def _refusal(
+        self, response: aiohttp.ClientResponse, headers: Mapping[str, str]
+    ) -> AsyncstopError:
+        body = await _read_up_to(response, 2**16)
+        reason = response.headers.get("location", "").partition("?")[0] or explain(body)
+        secrets = [*self._hidden, *header_secrets(headers)]
+        return status_error(response.status, quote(reason, secrets), response.headers)
+
+    def _unanswered(self, error: Exception, pool: _Pool) -> AsyncstopError:
+        """The error for a request that got no response headers."""
+        if isinstance(error, aiohttp.ClientResponseError):
+            reason = f"it did not answer in HTTP ({quote(error.message, self._hidden)})"
+        elif isinstance(error, TimeoutError):
+            reason = f"no connection in connect_timeout={self._connect_timeout:g} s"
+        elif isinstance(error, aiohttp.ClientConnectorError):
+            reason = quote(error, self._hidden)
+        else:
+            # Most often a pooled connection that the server had just closed, so retry at once.
+            pool.wary = _WARY_REQUESTS
+            return TransientError(f"{self._endpoint} hung up without answering", retry_after=0)
+        return self._unreachable(reason)
+
+
+async def _read_up_to(response: aiohttp.ClientResponse, size: int) -> bytes:
+    body = bytearray()
+    with suppress(aiohttp.ClientError, OSError, TraceError):
+        while len(body) < size and (data := await response.content.readany()):
+            body += data
+    return bytes(body)
+
+
+def _parse_url(base_url: str) -> URL:
+    with suppress(ValueError):
+        url = URL(str(base_url).strip())
+        if url.scheme in ("http", "https") and url.host:
+            return url
+    shown = str(base_url).rpartition("@")[2].partition("?")[0]
+    raise ValueError(f"base_url must look like 'http://localhost:8000/v1', not {shown!r}")
+
+
+def _proxy_for(url: URL) -> str | None:
+    """The environment's proxy. aiohttp's `trust_env` would look it up again for every request."""
+    if url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host or ""):
+        return None
+    return urllib.request.getproxies().get(url.scheme)

@@ -1,0 +1,65 @@
+"""Seeded choices that depend on a question's id, and not on its place in the file."""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from asyncstop.experiments._data.questions import Question
+
+_TOO_MANY_TO_BE_CHANCE = 5
+_NAMES_A_PLACE = re.compile(r"(?i:\bof the (?:above|below)\b)|\b[A-E] (?:and|or|nor|&) [A-E]\b")
+
+
+def draw(*parts: object) -> int:
+    """A number below 2**48, which any JSON reader keeps exact, that depends only on `parts`."""
+    return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:6])
+
+
+def sample(questions: Sequence[Question], size: int, seed: int) -> list[Question]:
+    """`size` of `questions`, in their order. A larger sample holds every smaller one."""
+    chosen = set(sorted((q.id for q in questions), key=lambda id: draw("sample", seed, id))[:size])
+    return [question for question in questions if question.id in chosen]
+
+
+def balance(questions: Sequence[Question], seed: int) -> list[Question]:
+    """`questions`, with the right option in each position equally often for each option count.
+
+    A question keeps its order if it has no gold, or if an option such as "all of the above" or
+    "both A and B" refers to the others.
+    """
+    groups: dict[int, list[int]] = defaultdict(list)
+    for at, question in enumerate(questions):
+        options = question.options
+        if options and question.gold and not any(map(_NAMES_A_PLACE.search, options)):
+            groups[len(options)].append(at)
+    balanced = list(questions)
+    for count, group in groups.items():
+        group.sort(key=lambda at: draw("rank", seed, questions[at].id))
+        for rank, at in enumerate(group, draw("offset", seed, count)):
+            balanced[at] = _with_gold_at(questions[at], rank % count, seed)
+    return balanced
+
+
+def _with_gold_at(question: Question, position: int, seed: int) -> Question:
+    letters = question.letters
+    others = (letter for letter in letters if letter != question.gold[0])
+    order = sorted(others, key=lambda letter: draw("option", seed, question.id, letter))
+    order.insert(position, question.gold[0])
+    return replace(
+        question,
+        options=tuple(question.options[letters.index(letter)] for letter in order),
+        gold=tuple(letters[order.index(gold)] for gold in question.gold),
+    )
+
+
+def refuse_fixed_gold(questions: Sequence[Question]) -> None:
+    """Raise ValueError if five or more questions have options, and one letter is always right."""
+    golds = [question.gold[0] for question in questions if question.options and question.gold]
+    if len(golds) >= _TOO_MANY_TO_BE_CHANCE and len(set(golds)) == 1:
+        raise ValueError(
+            f"the right option is {golds[0]} in all {len(golds)} questions, so a taste for that "
+            "position would pass for knowledge: balance the options, as is the default"
+        )

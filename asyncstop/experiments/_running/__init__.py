@@ -1,0 +1,1 @@
+"""Running a data set, and the folder that it is stored in."""

@@ -1,0 +1,168 @@
+"""Workers on a Ray cluster.
+
+The process that was started still owns the folder and hands out the questions, so the records and
+resuming are those of a local run. The cache stays on its machine too, behind an actor, because
+SQLite cannot be shared over a network.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from asyncstop import _checks
+from asyncstop.backends import Cache
+from asyncstop.errors import SetupError
+from asyncstop.experiments._data.questions import Question
+from asyncstop.experiments._running.config import Config
+from asyncstop.experiments._running.worker import Answered, Pace, Worker
+
+try:
+    import ray
+    from ray.exceptions import RayActorError, RayTaskError
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError:
+    raise SetupError(
+        'a cluster needs Ray: run `pip install ".[ray]"` in a clone of asyncstop'
+    ) from None
+
+_RESTARTS = {"max_restarts": -1, "max_task_retries": 5}
+
+
+@asynccontextmanager
+async def cluster(
+    address: str, count: int | None, config: Config, pace: Pace, cache: Path | None
+) -> AsyncIterator[list["_RemoteWorker"]]:
+    """Workers that share `pace`, for the length of the block. Ray restarts one that dies."""
+    if count is not None:
+        _checks.whole("ray_workers", count)
+    if "://" in address:
+        raise ValueError("run this on a machine of the Ray cluster, with HOST:PORT or auto")
+    async with AsyncExitStack() as stack:
+        if not ray.is_initialized():
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+            stack.callback(ray.shutdown)
+
+        def start(kind: type, *arguments: Any, **options: Any) -> Any:
+            remote: Any = ray.remote(kind)
+            actor = remote.options(max_concurrency=2**16, **options).remote(*arguments)
+            stack.callback(ray.kill, actor)
+            return actor
+
+        shelf = None
+        if cache is not None:
+            node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
+            shelf = start(_CacheActor, cache, num_cpus=0, scheduling_strategy=node, **_RESTARTS)
+        count, needs = _placement(config, count)
+        # A restarted worker would forget what it had spent.
+        options = needs | (_RESTARTS if pace.max_spend is None else {})
+        yield [
+            _RemoteWorker(start(_WorkerActor, config, share, shelf, **options), share)
+            for share in _shares(pace, count)
+        ]
+
+
+def _placement(config: Config, count: int | None) -> tuple[int, dict[str, Any]]:
+    """How many workers to start, and where."""
+    resources = ray.cluster_resources()
+    endpoint = config.endpoint
+    # They reserve no CPU: one that waited for a free CPU would hold its share of the limits idle.
+    needs: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+    if endpoint.base_url or endpoint.mock:
+        return count or max(1, int(resources.get("CPU", 1))), needs
+    if (gpus := int(resources.get("GPU", 0))) and endpoint.device != "cpu":
+        return count or gpus, needs | {"num_gpus": 1 / -(-(count or gpus) // gpus)}
+    return count or sum(node["Alive"] for node in ray.nodes()), needs  # type: ignore[no-untyped-call]
+
+
+def _shares(pace: Pace, count: int) -> list[Pace]:
+    """`pace` in at most `count` parts, which add up to it."""
+    count = min(count, pace.concurrency, pace.questions or count)
+    rates = {
+        name: value / count
+        for name in ("requests_per_minute", "tokens_per_minute", "max_spend")
+        if (value := getattr(pace, name)) is not None
+    }
+    return [
+        replace(
+            pace,
+            concurrency=(pace.concurrency + turn) // count,
+            questions=pace.questions and (pace.questions + turn) // count,
+            **rates,
+        )
+        for turn in range(count)
+    ]
+
+
+async def _call(method: Any, *arguments: Any) -> Any:
+    """The result of an actor's method, or the very exception that it raised."""
+    try:
+        return await method.remote(*arguments)
+    except RayTaskError as error:
+        raise error.cause from None
+    except RayActorError as error:
+        raise SetupError(
+            f"a Ray worker was lost for good; the same command resumes the run. {error}"
+        ) from None
+
+
+class _RemoteWorker:
+    def __init__(self, actor: Any, pace: Pace) -> None:
+        self._actor = actor
+        self.pace = pace
+
+    async def room(self) -> None:
+        await _call(self._actor.room)
+
+    async def answer(self, question: Question, condition: str, repeat: int) -> Answered:
+        answered: Answered = await _call(self._actor.answer, question, condition, repeat)
+        return answered
+
+    def streaming(self) -> int:
+        return 0
+
+
+class _WorkerActor:
+    def __init__(self, config: Config, pace: Pace, shelf: Any) -> None:
+        self._worker = Worker(config, pace)
+        self._worker.shelf = shelf and _RemoteShelf(shelf)
+        self._opening: asyncio.Future[Any] | None = None
+
+    async def room(self) -> None:
+        await self._open()
+        await self._worker.room()
+
+    async def answer(self, question: Question, condition: str, repeat: int) -> Answered:
+        await self._open()
+        return await self._worker.answer(question, condition, repeat)
+
+    async def _open(self) -> None:
+        # On first use, since Ray reruns only `__init__` after a restart. It ends with the process.
+        self._opening = self._opening or asyncio.ensure_future(self._worker.__aenter__())
+        await self._opening
+
+
+class _RemoteShelf:
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    async def get(self, key: bytes, k: int) -> bytes | None:
+        packed: bytes | None = await _call(self._actor.get, key, k)
+        return packed
+
+    async def put(self, key: bytes, k: int, packed: bytes) -> None:
+        await _call(self._actor.put, key, k, packed)
+
+
+class _CacheActor:
+    def __init__(self, path: Path) -> None:
+        self._cache = Cache(path)
+
+    async def get(self, key: bytes, k: int) -> bytes | None:
+        return await self._cache.get(key, k)
+
+    async def put(self, key: bytes, k: int, packed: bytes) -> None:
+        await self._cache.put(key, k, packed)
