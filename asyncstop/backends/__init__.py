@@ -1,5 +1,8 @@
 """Sources of traces: servers, users' own clients and the embedded model."""
 
+from typing import TYPE_CHECKING
+
+from asyncstop._lazy import import_on_use
 from asyncstop._wire.faults import LimitExceeded, TransientError
 from asyncstop._wire.tools import canonical_tool_calls
 from asyncstop.backends._embedded.backend import Embedded
@@ -8,8 +11,20 @@ from asyncstop.backends._flow.limits import Limits
 from asyncstop.backends._flow.retry import limited
 from asyncstop.backends._transport.clients import AnthropicClient, LiteLLM, OpenAIClient
 from asyncstop.backends._transport.functions import as_source
-from asyncstop.backends._transport.http import OpenAICompatible
-from asyncstop.backends._transport.probe import ProbeReport, probe
+
+if TYPE_CHECKING:
+    from asyncstop.backends._transport.http import OpenAICompatible
+    from asyncstop.backends._transport.probe import ProbeReport, probe
+else:
+    # These load aiohttp.
+    __getattr__ = import_on_use(
+        __name__,
+        {
+            "OpenAICompatible": "_transport.http",
+            "ProbeReport": "_transport.probe",
+            "probe": "_transport.probe",
+        },
+    )
 
 __all__ = [
     "AnthropicClient",

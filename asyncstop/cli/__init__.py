@@ -10,18 +10,18 @@ from asyncstop.errors import AsyncstopError
 
 __all__ = ["main"]
 
-# Each command is the function of that name in a module, which is imported only when it is used.
+# Each command's module and its line in ``--help``. The module is imported only to run the command.
 _COMMANDS = {
-    "ask": "_ask",
-    "probe": "_probe",
-    "run": "_run",
-    "replay": "_replay",
-    "evaluate": "_reports",
-    "analyze": "_reports",
-    "report": "_reports",
-    "list": "_reports",
-    "calibrate": "_calibrate",
-    "serve": "_serve",
+    "ask": ("_ask", "Answer a question, and watch the traces as they run."),
+    "probe": ("_probe", "Find out in seconds what a server supports."),
+    "run": ("_run", "Answer every question in a file, or resume a run."),
+    "replay": ("_replay", "Compare policies on recorded samples."),
+    "evaluate": ("_reports", "Show each condition's accuracy, coverage and cost."),
+    "analyze": ("_reports", "Test whether conditions differ."),
+    "report": ("_reports", "Write Markdown, an HTML page, figures and CSV."),
+    "list": ("_reports", "Show the strategies, rules and data sets, and the runs here."),
+    "calibrate": ("_calibrate", "Find a threshold for abstaining that keeps errors low."),
+    "serve": ("_serve", "Run an OpenAI-compatible gateway that votes."),
 }
 
 
@@ -32,8 +32,13 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        commands = vars(import_module(f"{__name__}.{_COMMANDS[cmd_name]}")).values()
+        module, _ = _COMMANDS[cmd_name]
+        commands = vars(import_module(f"{__name__}.{module}")).values()
         return next(c for c in commands if isinstance(c, click.Command) and c.name == cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -3,8 +3,9 @@
 Each name is imported when it is first used, so that a run never loads scipy or matplotlib.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from asyncstop._lazy import import_on_use
 
 if TYPE_CHECKING:
     from asyncstop.experiments._calibration.calibrate import NoThreshold as NoThreshold
@@ -59,12 +60,7 @@ _MODULES = {
     "sweep": "_replay.compare",
 }
 __all__ = list(_MODULES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = import_on_use(__name__, _MODULES)
 
 
 def __dir__() -> list[str]:

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from asyncstop.backends import Embedded, Limits, OpenAICompatible
+from asyncstop import backends
+from asyncstop.backends import Embedded, Limits
 from asyncstop.testing import MockModel
 
 
@@ -34,11 +35,13 @@ class Endpoint(
     def __repr__(self) -> str:
         return f"Endpoint(model={self.model!r}, ...)"  # A URL may hold a password.
 
-    def open(self, limits: Limits | None = None) -> OpenAICompatible | Embedded | MockModel:
+    def open(
+        self, limits: Limits | None = None
+    ) -> "backends.OpenAICompatible | Embedded | MockModel":
         """The backend, for use in ``async with``. `limits` apply to a server."""
         if self.mock:
             return MockModel()
         if self.base_url is not None and self.model:
-            return OpenAICompatible(self.base_url, model=self.model, limits=limits)
+            return backends.OpenAICompatible(self.base_url, model=self.model, limits=limits)
         named = [self.model] if self.model else []
         return Embedded(*named, revision=self.revision, device=self.device)

@@ -1,8 +1,18 @@
 """Tools for testing your own code: scripted sources, a mock model, a clock and a server."""
 
+from typing import TYPE_CHECKING
+
+from asyncstop._lazy import import_on_use
 from asyncstop.testing._clock import run_virtual
 from asyncstop.testing._mock import MockModel
 from asyncstop.testing._scripted import Script, Scripted
-from asyncstop.testing._server import LoopbackServer, Received, Reply
+
+if TYPE_CHECKING:
+    from asyncstop.testing._server import LoopbackServer, Received, Reply
+else:
+    # These load aiohttp.
+    __getattr__ = import_on_use(
+        __name__, dict.fromkeys(["LoopbackServer", "Received", "Reply"], "_server")
+    )
 
 __all__ = ["LoopbackServer", "MockModel", "Received", "Reply", "Script", "Scripted", "run_virtual"]

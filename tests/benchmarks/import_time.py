@@ -1,27 +1,35 @@
-"""The CPU time of each import in a fresh interpreter, against ``import openai``.
+"""The CPU time of each start in a fresh interpreter, against ``import openai``.
 
 Run as ``python -m tests.benchmarks.import_time``. A first round compiles every module to bytecode,
 as installing a wheel does.
 """
 
 import os
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 
-MODULES = ("openai", "asyncstop", "asyncstop.backends")
+STARTS = {
+    "import openai": ["-c", "import openai"],
+    "import asyncstop": ["-c", "import asyncstop"],
+    "import OpenAICompatible": ["-c", "from asyncstop.backends import OpenAICompatible"],
+    "asyncstop --help": ["-m", "asyncstop", "--help"],
+    "asyncstop ask --mock": ["-m", "asyncstop", "ask", "--mock", "Why?"],
+}
 
 
-def seconds(module, cache):
-    code = f"import time; t = time.process_time(); import {module}; print(time.process_time() - t)"
+def seconds(arguments, cache):
     env = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
-    return float(subprocess.check_output([sys.executable, "-c", code], env=env))
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    subprocess.run([sys.executable, *arguments], env=env, capture_output=True, check=True)
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:
-        _, *rounds = [[seconds(module, cache) for module in MODULES] for _ in range(10)]
+        _, *rounds = [[seconds(start, cache) for start in STARTS.values()] for _ in range(6)]
     medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
-    for module, median in zip(MODULES, medians, strict=True):
-        print(f"{module:<20}{median * 1e3:5.0f} ms, {median / medians[0]:.2f} of openai")
+    for name, median in zip(STARTS, medians, strict=True):
+        print(f"{name:<24}{median * 1e3:5.0f} ms, {median / medians[0]:.2f} of openai")
