@@ -4,7 +4,7 @@ import msgspec
 
 from asyncstop import backends
 from asyncstop.backends import Embedded, Limits
-from asyncstop.testing import MockModel
+from asyncstop.backends.mock import MockModel
 
 
 class Endpoint(

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from asyncstop._engine.virtual_time import run_virtual
 from asyncstop._lazy import import_on_use
-from asyncstop.testing._clock import run_virtual
-from asyncstop.testing._mock import MockModel
+from asyncstop.backends.mock import MockModel
 from asyncstop.testing._scripted import Script, Scripted
 
 if TYPE_CHECKING:

@@ -17,6 +17,9 @@ class Encoder:
     _kinds = ("chat.completion.chunk", "chat.completion")
 
     def __init__(self, body: Json, prompt_tokens: int) -> None:
+        self.index = 0
+        self.cached: int | None = None
+        self.siblings: list[Encoder] = [self]
         self._body = body
         self._head = {"id": f"mock-{uuid.uuid4().hex}", "model": body.get("model", "mock")}
         self._text: list[str] = []
@@ -43,23 +46,46 @@ class Encoder:
             self._scores += scores
         self._reason = chunk.finish_reason or ("tool_calls" if calls else self._reason)
         self._prompt_tokens = chunk.prompt_tokens or self._prompt_tokens
+        self.cached = chunk.cache_read_tokens or self.cached
         self._tokens = chunk.output_tokens or self._tokens + chunk.count()
         return self._delta(text, chunk.reasoning, scores, calls)
 
+    def sibling(self) -> "Encoder":
+        other = type(self)(self._body, self._prompt_tokens)
+        other._head, other.index, other.cached = self._head, len(self.siblings), self.cached
+        self.siblings.append(other)
+        return other
+
+    def end(self) -> bytes:
+        return self._event({}, reason=self._reason)
+
+    def usage(self, choices: list["Encoder"]) -> bytes:
+        if not (self._body.get("stream_options") or {}).get("include_usage"):
+            return b""
+        return _data(self._envelope(0, []) | {"usage": self._chat_usage(choices)})
+
     def finish(self) -> bytes:
-        data = self._event({}, reason=self._reason)
-        if (self._body.get("stream_options") or {}).get("include_usage"):
-            data += _data(self._envelope(0, []) | {"usage": self._usage()})
-        return data + b"data: [DONE]\n\n"
+        return b"data: [DONE]\n\n"
 
     def whole(self) -> Json:
+        choices = [each._whole_choice() for each in self.siblings]
+        return self._envelope(1, choices) | {"usage": self._chat_usage(self.siblings)}
+
+    def _chat_usage(self, choices: list["Encoder"]) -> Json:
+        tokens = sum(each._tokens for each in choices)
+        usage: Json = {"prompt_tokens": self._prompt_tokens, "completion_tokens": tokens}
+        usage["total_tokens"] = self._prompt_tokens + tokens
+        if self.cached is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": self.cached}
+        return usage
+
+    def _whole_choice(self) -> Json:
         message: Json = {"role": "assistant", "content": "".join(self._text)}
         if any(self._reasoning):
             message["reasoning_content"] = "".join(self._reasoning)
         if self._calls:
             message |= {"content": message["content"] or None, "tool_calls": self._calls}
-        choice = self._choice("message", message, self._scores) | {"finish_reason": self._reason}
-        return self._envelope(1, [choice]) | {"usage": self._usage()}
+        return self._choice("message", message, self._scores) | {"finish_reason": self._reason}
 
     def _delta(self, text: str, reasoning: str, scores: list[Json], calls: list[Json]) -> bytes:
         delta = {k: v for k, v in (("content", text), ("reasoning_content", reasoning)) if v}
@@ -77,7 +103,8 @@ class Encoder:
         return _data(self._envelope(0, [choice]))
 
     def _choice(self, name: str, message: Json, scores: list[Json]) -> Json:
-        return {"index": 0, name: message, "logprobs": {"content": scores} if scores else None}
+        logprobs = {"content": scores} if scores else None
+        return {"index": self.index, name: message, "logprobs": logprobs}
 
     def _envelope(self, whole: int, choices: list[Json]) -> Json:
         return self._head | {"object": self._kinds[whole], "created": 1, "choices": choices}
@@ -99,7 +126,7 @@ class CompletionsEncoder(Encoder):
             ],
         }
         text = message.get("content") or ""
-        return {"index": 0, "text": text, "logprobs": logprobs if scores else None}
+        return {"index": self.index, "text": text, "logprobs": logprobs if scores else None}
 
 
 class ResponsesEncoder(Encoder):
@@ -111,6 +138,12 @@ class ResponsesEncoder(Encoder):
     def start(self) -> bytes:
         response = self.whole() | {"status": "in_progress", "usage": None}
         return self._typed("created", response=response)
+
+    def end(self) -> bytes:
+        return b""
+
+    def usage(self, choices: list[Encoder]) -> bytes:
+        return b""
 
     def finish(self) -> bytes:
         response, data = self.whole(), b""
@@ -139,7 +172,7 @@ class ResponsesEncoder(Encoder):
         complete = self._reason in ("stop", "tool_calls")
         reason = "max_output_tokens" if self._reason in TRUNCATED else self._reason
         details = {
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": self.cached or 0, "cache_write_tokens": 0},
             "output_tokens_details": {"reasoning_tokens": 0},
         }
         return self._head | {

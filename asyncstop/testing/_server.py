@@ -7,12 +7,14 @@ import re
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, Self, final, get_args
 
 import msgspec
 from aiohttp import web
 
+from asyncstop import _checks
+from asyncstop.backends.mock import PromptCache
 from asyncstop.errors import AsyncstopError
 from asyncstop.sources import Chunk, Model, TraceRequest, estimate_tokens
 from asyncstop.testing._encode import ENCODERS, Encoder
@@ -75,6 +77,8 @@ class Received:
         tokens: The tokens sent so far.
         open: Whether the server is still at work on it.
         abandoned: Whether the client left before the reply was complete.
+        choice: 0, except in the copies that a `reply` function gets for a request's later choices.
+            Each of those looks like a lone request whose seed is `choice` higher.
     """
 
     index: int
@@ -84,6 +88,7 @@ class Received:
     tokens: int = 0
     open: bool = True
     abandoned: bool = False
+    choice: int = 0
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -114,6 +119,13 @@ class LoopbackServer:
         slots: How many requests are served at once. The rest wait, without headers.
         api_key: If set, a request without it gets a 401.
         model_name: If set, a request for another model gets a 404.
+        max_n: The most choices that a request may ask for with `n`; more is a 400. ``"refuse"``
+            gives a 400 for any `n`, even 1, and ``"ignore"`` sends one choice whatever is asked.
+            Each choice takes its own `reply`, and the first one's status and headers are used.
+        usage_per_choice: Send a usage event after each choice, counting that choice and the whole
+            prompt, as llama-server does. By default one event at the end has the totals.
+        caches_from: A prompt of at least this many tokens is reported as cached, once a reply to
+            it has begun. By default nothing is.
 
     Attributes:
         url: The base URL, ending in ``/v1``.
@@ -130,7 +142,15 @@ class LoopbackServer:
         slots: int | None = None,
         api_key: str | None = None,
         model_name: str | None = None,
+        max_n: int | Literal["refuse", "ignore"] = "ignore",
+        usage_per_choice: bool = False,
+        caches_from: int | None = None,
     ) -> None:
+        if max_n not in ("refuse", "ignore"):
+            _checks.whole("max_n", max_n)
+        self._max_n, self._usage_per_choice = max_n, usage_per_choice
+        self._cache = PromptCache(caches_from)
+        self._later_choices = 0
         self._reply = [reply] if isinstance(reply, Reply | str) else reply
         self._model = model
         self._slots: AbstractAsyncContextManager[Any] = (
@@ -221,62 +241,99 @@ class LoopbackServer:
             self.open -= 1
             self._changed.set()
 
-    async def _choose(self, received: Received) -> Reply:
+    def _refusal(self, received: Received) -> Reply | None:
         keys = (received.headers.get("Authorization"), f"Bearer {received.headers.get('api-key')}")
         if self._api_key and f"Bearer {self._api_key}" not in keys:
             return Reply("Incorrect API key provided", status=401)
         if self._model_name not in (None, name := received.body.get("model")):
             return Reply(f"The model {name!r} does not exist", status=404)
+        if self._max_n == "refuse" and "n" in received.body:
+            return Reply("Unsupported parameter: 'n' is not supported with this model.", status=400)
+        if isinstance(self._max_n, int) and received.body.get("n", 1) > self._max_n:
+            return Reply(f"'n' must be at most {self._max_n}", status=400)
+        return None
+
+    def _choices(self, received: Received) -> list[Received]:
+        """`received`, and a lone request in place of each of its later choices."""
+        n = received.body.get("n", 1) if isinstance(self._max_n, int) else 1
+        seed = received.body.get("seed", received.index)
+        bodies = [received.body | {"seed": seed + choice} for choice in range(1, n)]
+        return [received, *(replace(received, body=b, choice=i) for i, b in enumerate(bodies, 1))]
+
+    async def _choose(self, received: Received, place: int) -> Reply:
         if callable(self._reply):
             chosen = self._reply(received)
             reply = await chosen if inspect.isawaitable(chosen) else chosen
         else:
-            reply = self._reply[min(received.index, len(self._reply) - 1)]
+            reply = self._reply[min(place, len(self._reply) - 1)]
         return Reply(reply) if isinstance(reply, str) else reply
 
     async def _serve(
         self, request: web.Request, response: web.StreamResponse, received: Received
     ) -> web.StreamResponse:
-        reply = await self._choose(received)
-        if reply.status != 200:
-            return _error(reply)
-        if reply.fault == "disconnect":
+        if refusal := self._refusal(received):
+            self._later_choices -= 1
+            return _error(refusal)
+        choices, place = self._choices(received), received.index + self._later_choices
+        self._later_choices += len(choices) - 1
+        replies = [await self._choose(each, place + each.choice) for each in choices]
+        first = replies[0]
+        if first.status != 200:
+            return _error(first)
+        if first.fault == "disconnect":
             return _hang_up(request, response)
-        if reply.fault == "silence":
+        if first.fault == "silence":
             await asyncio.Event().wait()
-        response.headers.update(reply.headers)
-        streamed = received.body.get("stream") or reply.raw is not None
+        response.headers.update(first.headers)
+        streamed = received.body.get("stream") or first.raw is not None
         prompt_tokens = estimate_tokens(len(json.dumps(received.messages)))
         encoder: Encoder = ENCODERS[request.match_info["api"]](received.body, prompt_tokens)
+        encoder.cached = self._cache.read(received.messages)
 
         async def send(data: bytes) -> None:
             if streamed:
                 await response.prepare(request)
                 await response.write(data)
 
-        if reply.raw is None:
-            opening = encoder.start()
-            chunks = self._sample(received) if self._model else _script(reply, received)
-            async with aclosing(chunks):
-                async for chunk in chunks:
-                    await send(opening + encoder.add(chunk))
-                    opening = b""
-                    received.tokens += chunk.count()
-                    self._changed.set()
-            await send(opening)
-        for piece in reply.raw or ():
-            await asyncio.sleep(reply.delay)
-            await send(piece)
-        if reply.hold:
-            await (asyncio.Event() if reply.hold is True else reply.hold).wait()
-        if reply.fault == "error" and streamed:
+        async def play(asked: Received, reply: Reply, encoder: Encoder) -> None:
+            if reply.raw is None:
+                opening = encoder.start()
+                chunks = self._sample(asked) if self._model else _script(reply, asked)
+                async with aclosing(chunks):
+                    async for chunk in chunks:
+                        if opening:
+                            self._cache.write(received.messages)
+                        await send(opening + encoder.add(chunk))
+                        opening = b""
+                        received.tokens += chunk.count()
+                        self._changed.set()
+                await send(opening)
+            for piece in reply.raw or ():
+                await asyncio.sleep(reply.delay)
+                await send(piece)
+            if reply.hold:
+                await (asyncio.Event() if reply.hold is True else reply.hold).wait()
+            if not reply.fault and reply.raw is None:
+                usage = encoder.usage([encoder]) if self._usage_per_choice else b""
+                await send(encoder.end() + usage)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for asked, reply in zip(choices, replies, strict=True):
+                    own = encoder.sibling() if asked.choice else encoder
+                    group.create_task(play(asked, reply, own))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        fault = next((reply.fault for reply in replies if reply.fault), None)
+        if fault == "error" and streamed:
             await send(b'data: {"error":{"message":"The engine died"}}\n\ndata: [DONE]\n\n')
-        elif reply.fault and (reply.fault != "unfinished" or not streamed):
+        elif fault and (fault != "unfinished" or not streamed):
             return _hang_up(request, response)
         elif not streamed:
-            return web.json_response(encoder.whole(), headers=reply.headers)
-        elif not reply.fault and reply.raw is None:
-            await send(encoder.finish())
+            return web.json_response(encoder.whole(), headers=first.headers)
+        elif not fault and first.raw is None:
+            usage = b"" if self._usage_per_choice else encoder.usage(encoder.siblings)
+            await send(usage + encoder.finish())
         await send(b"")
         await response.write_eof()
         return response
@@ -312,7 +369,8 @@ async def _script(reply: Reply, received: Received) -> AsyncGenerator[Chunk]:
         yield Chunk(text, rows, 1, reasoning)
     calls = [
         {
-            "id": f"call_{received.index}_{place}",
+            "id": f"call_{received.index}_{place}"
+            + (f"_{received.choice}" if received.choice else ""),
             "type": "function",
             "function": {"name": name, "arguments": a if isinstance(a, str) else json.dumps(a)},
         }

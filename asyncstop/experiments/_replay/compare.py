@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncstop import _checks
+from asyncstop._engine.virtual_time import run_virtual
 from asyncstop._voting.settings import VoteSettings
 from asyncstop.errors import SetupError
 from asyncstop.experiments._replay import baselines as _baselines
 from asyncstop.experiments._replay.playback import Played, Tape, play
 from asyncstop.experiments._replay.pools import read_pool
 from asyncstop.experiments._running.store import POOL
-from asyncstop.testing import run_virtual
 
 Arguments = Mapping[str, Any]
 Paths = Iterable[str | os.PathLike[str]]

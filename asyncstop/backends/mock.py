@@ -3,8 +3,9 @@
 import json
 import random
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
+from itertools import zip_longest
 from typing import Any, Self, final
 
 import anyio
@@ -15,10 +16,12 @@ from asyncstop.sources import (
     Chunk,
     DescribedSource,
     Messages,
+    Profile,
     SourceInfo,
     TraceRequest,
     as_messages,
     estimate_tokens,
+    is_greedy,
 )
 
 _OPTION = re.compile(r"^([A-Z])\. ", re.MULTILINE)
@@ -35,14 +38,30 @@ class MockModel:
 
     Args:
         tokens_per_second: The speed of each stream. By default there is no delay.
+        max_n: The most traces that one request may ask for. Choice i is the reply that a lone
+            request would get with the seed plus i.
+        caches_from: A prompt of at least this many tokens is reported as read from a prompt
+            cache, once a reply to it has begun. By default nothing is cached.
+
+    Attributes:
+        profile: What its sources tell the schedule.
     """
 
     model = "mock"
 
-    def __init__(self, *, tokens_per_second: float | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        tokens_per_second: float | None = None,
+        max_n: int = 1,
+        caches_from: int | None = None,
+    ) -> None:
+        _checks.whole("max_n", max_n)
         if tokens_per_second is not None:
             _checks.within("tokens_per_second", tokens_per_second, "(0, inf)")
         self._pause = 1 / tokens_per_second if tokens_per_second else 0.0
+        self._cache = PromptCache(caches_from)
+        self.profile = Profile(max_n=max_n, caches_from=caches_from)
 
     async def __aenter__(self) -> Self:
         return self
@@ -51,32 +70,79 @@ class MockModel:
         """There is nothing to close."""
 
     def chat(self, messages: Messages, **settings: Any) -> DescribedSource:
-        """A source of mock replies. Of the settings, it heeds `max_tokens` and `temperature=0`."""
+        """A source of mock replies. Of the settings, it heeds `max_tokens` and greedy sampling."""
         conversation = as_messages(messages)
         info = SourceInfo(
             model=self.model,
-            greedy=settings.get("temperature") == 0,
+            greedy=is_greedy(settings),
             prompt_tokens=estimate_tokens(len(json.dumps(conversation))),
             identity={"endpoint": "mock", "request": {"messages": conversation, **settings}},
+            max_tokens=settings.get("max_tokens") or settings.get("max_completion_tokens"),
+            profile=self.profile,
         )
-        prompt = str(conversation[-1].get("content"))
-        return DescribedSource(partial(self._trace, prompt, info, settings.get("max_tokens")), info)
+        return DescribedSource(partial(self._stream, conversation, info), info)
 
-    async def _trace(
-        self, prompt: str, info: SourceInfo, limit: int | None, request: TraceRequest
+    async def _stream(
+        self, conversation: list[dict[str, Any]], info: SourceInfo, request: TraceRequest
     ) -> AsyncIterator[Chunk]:
-        dice = random.Random(prompt if info.greedy else f"{request.seed} {prompt}")
-        text, sure = _reply(prompt, dice)
-        words = re.findall(r"\s*\S+", text)
-        for word in words[:limit]:
-            if self._pause:
+        prompt, cached = str(conversation[-1].get("content")), self._cache.read(conversation)
+        choices = range(min(request.n, self.profile.max_n))
+        traces = [_trace(prompt, info, request, choice, cached) for choice in choices]
+        for place, step in enumerate(zip_longest(*traces)):
+            if self._pause and any(chunk and chunk.tokens for chunk in step):
                 await anyio.sleep(self._pause)
-            gap = dice.uniform(6, 14) if sure else dice.uniform(4, 12)
+            if place == 0:
+                self._cache.write(conversation)
+            for chunk in filter(None, step):
+                yield chunk
+
+
+class PromptCache:
+    """A provider's prompt cache, which holds whole prompts of at least `smallest` tokens."""
+
+    def __init__(self, smallest: int | None) -> None:
+        if smallest is not None:
+            _checks.whole("caches_from", smallest)
+        self._smallest = smallest
+        self._prompts: set[str] = set()
+
+    def read(self, messages: Messages) -> int | None:
+        """How many tokens of this prompt are cached, or None if there is no cache."""
+        if self._smallest is None:
+            return None
+        prompt = json.dumps(messages)
+        return estimate_tokens(len(prompt)) if prompt in self._prompts else 0
+
+    def write(self, messages: Messages) -> None:
+        """Keep this prompt, if it is long enough."""
+        if (
+            self._smallest
+            and estimate_tokens(len(prompt := json.dumps(messages))) >= self._smallest
+        ):
+            self._prompts.add(prompt)
+
+
+def _trace(
+    prompt: str, info: SourceInfo, request: TraceRequest, choice: int, cached: int | None
+) -> Iterator[Chunk]:
+    seed = (request.seed + choice) % 2**31 if choice else request.seed
+    dice = random.Random(prompt if info.greedy else f"{seed} {prompt}")
+    text, sure = _reply(prompt, dice)
+    words = re.findall(r"\s*\S+", text)
+    for word in words[: info.max_tokens]:
+        gap = dice.uniform(6, 14) if sure else dice.uniform(4, 12)
+        if request.top_logprobs:
             row = [-0.1, *(-gap - rank / 10 for rank in range(1, request.top_logprobs))]
-            scored = bool(request.top_logprobs)
-            yield Chunk(word, [row] if scored else None, 1, logprobs=[-1 / gap] if scored else None)
-        reason = "length" if limit is not None and len(words) > limit else "stop"
-        yield Chunk(prompt_tokens=info.prompt_tokens, finish_reason=reason)
+            yield Chunk(word, [row], 1, logprobs=[-1 / gap], choice=choice)
+        else:
+            yield Chunk(word, tokens=1, choice=choice)
+    cut = info.max_tokens is not None and len(words) > info.max_tokens
+    yield Chunk(
+        prompt_tokens=info.prompt_tokens,
+        cache_read_tokens=cached,
+        finish_reason="length" if cut else "stop",
+        choice=choice,
+    )
 
 
 def _reply(prompt: str, dice: random.Random) -> tuple[str, bool]:
