@@ -1,5 +1,9 @@
 """Policies and models as plain data, for flags, config files and gateway requests."""
 
+from asyncstop.strategies._defaults import DEFAULTS as DEFAULTS
+from asyncstop.strategies._defaults import VERSION_1_DEFAULTS as VERSION_1_DEFAULTS
+from asyncstop.strategies._defaults import resolved as resolved
+from asyncstop.strategies._defaults import votes as votes
 from asyncstop.strategies._endpoint import Endpoint
 from asyncstop.strategies._rules import Rules
 from asyncstop.strategies._strategy import STRATEGIES, Strategy

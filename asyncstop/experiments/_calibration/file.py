@@ -11,12 +11,13 @@ import msgspec
 from asyncstop import _checks
 from asyncstop.cosq import CoSQ
 from asyncstop.experiments._calibration import policy
-from asyncstop.experiments._running.store import VERSION, _decode
+from asyncstop.experiments._running.store import decode
 from asyncstop.rules import Abstain
 from asyncstop.strategies import Strategy
 
 ScoreName: TypeAlias = Literal["agreement", "confidence", "cosq"]
 
+VERSION = 1
 _MOST_BYTES = 16 * 2**20
 
 
@@ -67,7 +68,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
             data = file.read(_MOST_BYTES + 1)
         if len(data) > _MOST_BYTES:
             raise ValueError(f"{path} is not a calibration: it is over {_MOST_BYTES:,} bytes")
-        calibration = _decode(data, cls, str(path))
+        calibration = decode(data, cls, str(path), VERSION)
         made = {"model": calibration.model, "revision": revision and calibration.revision}
         here = {"model": model, "revision": calibration.revision and revision}
         _require_same("model", made, here)

@@ -12,7 +12,7 @@ from typing import Any
 from asyncstop._voting.settings import VoteSettings
 from asyncstop.cosq import CoSQ
 from asyncstop.cosq._plan import VOTE_TEMPERATURE
-from asyncstop.experiments._running.manifest import _without_secrets
+from asyncstop.experiments._running.manifest import without_secrets
 from asyncstop.rules import Abstain, DeepConf
 from asyncstop.strategies import Strategy
 from asyncstop.strategies._strategy import _FIXED, _FORMS, _OF_THE_WHOLE_RUN
@@ -45,7 +45,7 @@ def public(sampling: Mapping[str, Any]) -> dict[str, Any]:
     """`sampling` without credentials, or the marks that a stored run has in their place."""
     return {
         name: public(value) if isinstance(value, Mapping) else value
-        for name, value in _without_secrets(sampling).items()
+        for name, value in without_secrets(sampling).items()
         if name != "extra_headers" and value != "[hidden]"
     }
 

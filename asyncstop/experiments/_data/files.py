@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from asyncstop.experiments._data import columns as _columns
+from asyncstop.experiments._data import names as _columns
 
 Rows: TypeAlias = Iterable[tuple[str, Any]]
 """Pairs of a place, such as ``"line 7"``, and what was there."""
@@ -70,7 +70,7 @@ def _json(text: str) -> Iterator[tuple[str, Any]]:
 
 
 def _wrapped(row: Any) -> list[Any] | None:
-    if not isinstance(row, dict) or any(_columns.name(key) in _columns.QUESTION for key in row):
+    if not isinstance(row, dict) or any(_columns.plain(key) in _columns.QUESTION for key in row):
         return None
     arrays = [v for v in row.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
     return arrays[0] if len(arrays) == 1 else None
@@ -81,7 +81,7 @@ def _table(text: str) -> list[tuple[str, Any]]:
     lines = islice(io.StringIO(text), skipped, None)
     header = _cells(next(lines), separator)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    names = [name for name in map(_columns.name, header) if _columns.is_known(name)]
+    names = [name for name in map(_columns.plain, header) if _columns.is_known(name)]
     if len(set(names)) < len(names):
         raise ValueError(f"line {skipped + 1}: a column is named twice in {', '.join(header)}")
     rows = []
@@ -112,7 +112,7 @@ def _find_header(text: str) -> tuple[int, str]:
     for skipped, line in enumerate(islice(io.StringIO(text), _TITLE_LINES)):
         for separator in _SEPARATORS:
             with suppress(csv.Error):
-                names = set(map(_columns.name, _cells(line, separator)))
+                names = set(map(_columns.plain, _cells(line, separator)))
                 count = sum(map(_columns.is_known, names))
                 if count > known and names.intersection(_columns.QUESTION):
                     known, found = count, (skipped, separator)
@@ -130,7 +130,7 @@ def _read_decimal_commas(rows: list[tuple[str, dict[str, str]]]) -> None:
     """Spreadsheets separate with semicolons where the comma is the decimal mark."""
     for place, row in rows:
         for heading, cell in row.items():
-            if _columns.name(heading) not in _columns.GOLD:
+            if _columns.plain(heading) not in _columns.GOLD:
                 continue
             if re.fullmatch(r"-?\d{1,3}(\s\d{3})+(,\d+)?", cell):
                 row[heading] = re.sub(r"\s", "", cell).replace(",", ".")

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from asyncstop.experiments._data import columns as _columns
+from asyncstop.experiments._data import names as _columns
 from asyncstop.experiments._data.adapters import DATASETS, dataset_rows
 from asyncstop.experiments._data.files import Rows, read_rows
 
@@ -100,7 +100,7 @@ def _question(row: Any, number: str) -> tuple[Question, tuple[Any, ...]]:
     """A row's question and, where its options' letters are yet to be found, its answer key."""
     if not isinstance(row, Mapping):
         raise ValueError(f"a question must be an object, not {row!r:.80}")
-    cells = {_columns.name(name): cell for name, cell in row.items() if not _blank(cell)}
+    cells = {_columns.plain(name): cell for name, cell in row.items() if not _blank(cell)}
 
     def first(names: Iterable[str]) -> Any:
         return next((cells[name] for name in names if name in cells), None)

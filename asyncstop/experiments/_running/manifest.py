@@ -108,17 +108,18 @@ def _resolve(name: str, strategy: Strategy, question: Question, model: Model) ->
         strategy.prepare(note, question.text, question.options)
     except (ValueError, TypeError, ImportError) as error:
         raise ValueError(f"condition {name!r}: {error}") from None
-    return msgspec.structs.asdict(strategy) | {"sampling": _without_secrets(sampling)}
+    return msgspec.structs.asdict(strategy) | {"sampling": without_secrets(sampling)}
 
 
-def _without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
+def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings`, with a mark in place of each header's value and each credential."""
     kept = {}
     for name, value in settings.items():
         if name == "extra_headers" and value:
             value = dict.fromkeys(value, "[hidden]")
         elif isinstance(value, str) and re.search(r"(?i)auth|key$|secret|password|token$", name):
             value = "[hidden]"
-        kept[name] = _without_secrets(value) if isinstance(value, Mapping) else value
+        kept[name] = without_secrets(value) if isinstance(value, Mapping) else value
     return kept
 
 

@@ -1,83 +1,57 @@
-"""From a question's result to its line of ``records.jsonl``."""
+"""Whether an answer is right: the one scorer of runs, replays and calibrations."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
-from statistics import fmean
+from collections.abc import Callable, Iterable, Sequence
+from importlib.util import find_spec
 from typing import Any
 
-from asyncstop.answers import same_answer
-from asyncstop.experiments._data.questions import Question
-from asyncstop.experiments._running.store import VERSION, Outcome
-from asyncstop.records import as_data
-from asyncstop.results import Result, Status
+from asyncstop.answers import Choice, same_answer
+from asyncstop.experiments._running.store import Outcome
+from asyncstop.results import Result
 
-_CURVE_POINTS = 32
+_SYNONYMS = {"true": "Yes", "false": "No", "yes": "True", "no": "False"}
 
 
-async def is_right(question: Question, extractor: Callable[[str], Any], answer: Any) -> bool | None:
-    """Whether `answer` is one of the question's gold answers; None if it has none."""
-    if not question.gold:
+def default_extract(golds: Iterable[Any]) -> str:
+    """The name of the extractor for a data set with these gold answers.
+
+    Raises:
+        ValueError: They have LaTeX, and the package that compares it is not installed.
+    """
+    if not any("\\" in gold for gold in golds if isinstance(gold, str)):
+        return "final"
+    if not find_spec("math_verify"):
+        raise ValueError(
+            'the gold answers have LaTeX: run `pip install ".[math]"` in a clone of '
+            "asyncstop to accept equal expressions, or set extract to final to compare text"
+        )
+    return "math"
+
+
+async def is_right(
+    extractor: Callable[[str], Any], answer: Any, gold: Sequence[Any]
+) -> bool | None:
+    """Whether `answer` would share a tally with any of `gold`; None if there is no gold.
+
+    Args:
+        answer: What `extractor` read from a reply.
+        gold: As `Question.gold` has them: letters, if `extractor` is a `Choice`.
+    """
+    if not gold:
         return None
-    if question.options:
-        return answer in question.gold
-    for gold in question.gold:
-        if await same_answer(extractor, answer, gold):
+    if isinstance(extractor, Choice):
+        return answer in gold
+    synonyms = filter(None, (_SYNONYMS.get(str(each).lower()) for each in gold))
+    for each in (*gold, *synonyms):
+        if await same_answer(extractor, answer, each):
             return True
     return False
 
 
-def failure(result: Result) -> Exception | None:
-    """The error of the first trace that failed.
-
-    A vote carries on past a broken trace, as a user who is waiting would want. But it is then not
-    the vote under test, and it could be wrong or abstain for the server's fault alone. Asking
-    again costs little, since the cache has every trace that did finish.
-    """
-    return next((t.error for t in result.traces if t.status is Status.FAILED), None)
-
-
-async def outcome(question: Question, extractor: Callable[[str], Any], result: Result) -> Outcome:
-    """How a result with no failure is scored."""
+async def outcome(extractor: Callable[[str], Any], result: Result, gold: Sequence[Any]) -> Outcome:
+    """How a result is scored."""
     if result.abstained:
         return "abstained"
     if result.answer is None:
         return "unparseable"
-    right = await is_right(question, extractor, result.answer)
+    right = await is_right(extractor, result.answer, gold)
     return "unlabelled" if right is None else "correct" if right else "wrong"
-
-
-def record_line(
-    question: Question, result: Result, spans: Mapping[int, Sequence[float]], **fields: Any
-) -> bytes:
-    """A `Record`, and whatever else `result` has, as a line of JSON.
-
-    Args:
-        spans: When each trace started and ended, by index.
-        **fields: Those of `Record` that neither the question nor the result gives.
-    """
-    data = as_data(result)
-    traces = data.pop("traces")
-    for stored, trace in zip(traces, result.traces, strict=True):
-        start, end = (*spans.get(trace.index, ()), fields["seconds"], fields["seconds"])[:2]
-        stored |= {"start": round(start, 4), "end": round(end, 4)}
-        if trace.scores and trace.confidences:
-            stored["curve"] = _curve(trace.confidences)
-    for name in ("tokens", "prompt_tokens"):
-        cached = sum(getattr(trace, name) for trace in result.traces if trace.cached)
-        data |= {f"fresh_{name}": data[name] - cached, f"cached_{name}": cached}
-    asked = {"id": question.id, "question": question.text, "options": question.options}
-    record = {"version": VERSION, **asked, "gold": as_data(question.gold), "answer": None}
-    record |= {**fields, **data, **fields, "traces": traces}
-    text = json.dumps(record, ensure_ascii=False, separators=(",", ":"))
-    # JSON allows these as they are, but Python's `splitlines` and some editors break lines at them.
-    for mark in "\x85\u2028\u2029":
-        text = text.replace(mark, f"\\u{ord(mark):04x}")
-    # A model can send half of a surrogate pair, which no reader of UTF-8 would accept.
-    return text.encode(errors="replace") + b"\n"
-
-
-def _curve(confidences: Sequence[float]) -> list[float]:
-    points = min(len(confidences), _CURVE_POINTS)
-    edges = [len(confidences) * point // points for point in range(points + 1)]
-    return [round(fmean(confidences[start:end]), 2) for start, end in pairwise(edges)]

@@ -11,7 +11,9 @@
 The ``.jsonl`` files are only ever appended to, so a crash can harm no more than the last line.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -20,6 +22,7 @@ import msgspec
 
 from asyncstop.cosq import Need
 from asyncstop.results import Candidate, Scores
+from asyncstop.strategies import VERSION_1_DEFAULTS, Strategy, resolved
 
 VERSION = 1
 CONFIG, MANIFEST = "config.json", "manifest.json"
@@ -150,6 +153,32 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     hashes: dict[str, str] = {}
 
 
+@dataclass(frozen=True, slots=True)
+class StoredRun:
+    """A run as it is read back, from its folder or from samples that were made elsewhere.
+
+    Attributes:
+        conditions: Each strategy by name, with its defaults written out.
+        records: Gives the records anew at each call, as `read_records` does.
+    """
+
+    manifest: Manifest
+    conditions: Mapping[str, Strategy]
+    records: Callable[[], Iterable[Record]]
+
+
+def read_run(folder: str | PathLike[str]) -> StoredRun:
+    """The run in `folder`.
+
+    Raises:
+        ValueError: The folder holds no run, or one that this version cannot read.
+    """
+    manifest = read_manifest(folder)
+    stored = msgspec.convert(read_config(folder)["conditions"], dict[str, Strategy])
+    conditions = {name: resolved(each, VERSION_1_DEFAULTS) for name, each in stored.items()}
+    return StoredRun(manifest, conditions, partial(read_records, folder))
+
+
 def read_manifest(folder: str | PathLike[str]) -> Manifest:
     """The manifest of the run in `folder`.
 
@@ -159,7 +188,7 @@ def read_manifest(folder: str | PathLike[str]) -> Manifest:
     path = Path(folder, MANIFEST)
     if not path.is_file():
         raise ValueError(f"{folder} is not a run folder: it has no {MANIFEST}")
-    return _decode(path.read_bytes(), Manifest, str(path))
+    return decode(path.read_bytes(), Manifest, str(path))
 
 
 def read_config(folder: str | PathLike[str]) -> dict[str, Any]:
@@ -169,7 +198,7 @@ def read_config(folder: str | PathLike[str]) -> dict[str, Any]:
         ValueError: It is damaged, or of a version that this one cannot read.
     """
     path = Path(folder, CONFIG)
-    return _decode(path.read_bytes(), dict[str, Any], str(path))
+    return decode(path.read_bytes(), dict[str, Any], str(path))
 
 
 def read_records(folder: str | PathLike[str]) -> Iterator[Record]:
@@ -205,7 +234,7 @@ def scan(path: Path) -> Iterator[tuple[Record, int]]:
                 return
             if line.strip():
                 try:
-                    record = _decode(line, Record, f"{path}, line {number}")
+                    record = decode(line, Record, f"{path}, line {number}")
                 except _NotJSON:
                     if lines.read(1):
                         raise
@@ -221,11 +250,16 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def _decode(data: bytes, kind: type[_T], where: str) -> _T:
+def decode(data: bytes, kind: type[_T], where: str, newest: int = VERSION) -> _T:
+    """JSON whose ``version`` is from 1 to `newest`, as a `kind`.
+
+    Raises:
+        ValueError: It is of another version, or damaged; the message begins with `where`.
+    """
     try:
         version = msgspec.json.decode(data, type=_Versioned).version
-        if version != VERSION:
-            raise ValueError(f"{where} has format version {version}; this release reads {VERSION}")
+        if not 1 <= version <= newest:
+            raise ValueError(f"{where} has format version {version}; this release reads {newest}")
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeError) as error:
         fault = ValueError if isinstance(error, msgspec.ValidationError) else _NotJSON

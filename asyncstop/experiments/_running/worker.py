@@ -22,8 +22,9 @@ from asyncstop.events import TraceEnded, TraceStarted
 from asyncstop.experiments._data.balance import draw
 from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._replay.pools import pool_line
-from asyncstop.experiments._running import scoring as _scoring
+from asyncstop.experiments._running import scoring
 from asyncstop.experiments._running.config import Config
+from asyncstop.experiments._running.record_line import record_line
 from asyncstop.experiments._running.store import Key, Outcome, Record
 from asyncstop.records import as_data
 from asyncstop.results import Reason, Result
@@ -196,10 +197,10 @@ class Worker(anyio.AsyncContextManagerMixin):
         result = replace(result, traces=tuple(traces))
         extractor = strategy.extractor(question.options)
         if error is None:
-            outcome = await _scoring.outcome(question, extractor, result)
+            outcome = await scoring.outcome(extractor, result, question.gold)
         else:
             outcome, result = "failed", replace(result, answer=None)
-        line = _scoring.record_line(
+        line = record_line(
             question,
             result,
             spans,
@@ -212,7 +213,9 @@ class Worker(anyio.AsyncContextManagerMixin):
         )
         pooled = b""
         if error is None and condition == self._config.recorded:
-            right = [await _scoring.is_right(question, extractor, t.answer) for t in result.traces]
+            right = [
+                await scoring.is_right(extractor, t.answer, question.gold) for t in result.traces
+            ]
             gold = question.gold[0] if question.gold else None
             k = _logprobs(strategy) or self._shared_logprobs or DeepConf().k
             pooled = pool_line(question.id, question.text, gold, result, right, k=k)
@@ -267,7 +270,7 @@ async def _timed(run: Run) -> tuple[Result, Exception | None, dict[int, list[flo
                 elif isinstance(event, TraceEnded):
                     spans[event.trace.index].append(anyio.current_time() - began)
             result = await run.result()
-        return result, _scoring.failure(result), spans
+        return result, next((t.error for t in result.traces if t.error), None), spans
     except (AllTracesFailed, SetupError) as error:
         # A prompt that is too long or is filtered must not hold up the other questions for ever.
         own_fault = error.status in _BAD_REQUEST and not isinstance(error, LogprobsError)

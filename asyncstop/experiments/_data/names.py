@@ -18,12 +18,12 @@ OPTION = re.compile(r"(?:option|choice)_?([a-z]|\d\d?)|([a-j])")
 _NAMES = frozenset((*QUESTION, *ID, *OPTIONS, *INDEX, *GOLD))
 
 
-def name(heading: str) -> str:
+def plain(heading: str) -> str:
     """`heading` in the form used here: ``Answer Key`` and ``answerKey`` are ``answer_key``."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading[:100].strip(" \t\xa0\ufeff#:*"))
     return re.sub(r"[\s_-]+", "_", spaced.lower())
 
 
 def is_known(column: str) -> bool:
-    """Whether a column of this `name` is read."""
+    """Whether a column of this `plain` name is read."""
     return column in _NAMES or bool(OPTION.fullmatch(column))
