@@ -2,6 +2,7 @@
 
 from asyncstop import events, presets
 from asyncstop._voting.rejudging import rejudge
+from asyncstop.batch import Batch
 from asyncstop.controller import Cascade, Controller
 from asyncstop.errors import AllTracesFailed, AsyncstopError, LogprobsError, SetupError, TraceError
 from asyncstop.results import Reason, Result, Snapshot, Status, Trace
@@ -14,6 +15,7 @@ __all__ = [
     "AdaptiveConsistency",
     "AllTracesFailed",
     "AsyncstopError",
+    "Batch",
     "Cascade",
     "Chunk",
     "Controller",

@@ -72,6 +72,7 @@ class Limits:
         self._prices = prices or (0.0, 0.0)
         self._max_queue = max_queue
         self._metered = prices is not None or tokens_per_minute is not None
+        self._bounded = bool(concurrency or requests_per_minute or tokens_per_minute)
         self._lock = threading.RLock()
         self._runs: OrderedDict[str, list[_Waiter]] = OrderedDict()
         self._paused_until = self._slowed_at = -math.inf

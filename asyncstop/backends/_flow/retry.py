@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 
 from asyncstop._checks import whole
+from asyncstop._engine.load import Load, current_load
 from asyncstop._wire.faults import TransientError, is_transient
 from asyncstop.backends._flow.limits import Limits
 from asyncstop.errors import AsyncstopError, SetupError, TraceError
@@ -60,8 +61,19 @@ async def _trace(
     metered = limits._metered
     failures = 0.0
     served = limits._served
+    load = current_load.get(None) or Load()
+    wait = 0.0
     while True:
-        permit = await limits._admit(request, prompt, retry=failures > 0)
+        needed = not request.speculative
+        load.waiting += needed
+        try:
+            if wait:
+                await anyio.sleep(wait)
+            permit = await limits._admit(request, prompt, retry=failures > 0)
+        finally:
+            load.waiting -= needed
+            load.changed()
+        load.limited += limits._bounded
         request.queued = started = refused = False
         stream = None
         try:
@@ -99,8 +111,10 @@ async def _trace(
                 await close(stream)
             finally:
                 permit.release(refused=refused)
+                load.limited -= limits._bounded
+                load.unhindered += started and not limits._bounded
+                load.spent += permit._cost
         request.queued = True
-        await anyio.sleep(wait)
 
 
 def _is_worth_retrying(error: AsyncstopError) -> bool:

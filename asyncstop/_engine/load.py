@@ -1,0 +1,31 @@
+"""How backends tell a `Batch` whether they have room, without either knowing the other.
+
+A batch puts its `Load` in a context variable, which the tasks of its runs' traces inherit.
+Whatever queues a request or sends it keeps the counts up to date.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+@dataclass(slots=True, eq=False)
+class Load:
+    """What the requests of one batch are doing.
+
+    Attributes:
+        changed: To be called after a count has changed.
+        waiting: Requests that their runs surely need, and that a limit or a retry holds back.
+        limited: Streams that are open under a limit on streams or rates.
+        unhindered: Streams that have ended on a server which showed no sign of being full.
+        spent: The cost of the requests that have ended, where prices are known.
+    """
+
+    changed: Callable[[], None] = lambda: None
+    waiting: int = 0
+    limited: int = 0
+    unhindered: int = 0
+    spent: float = 0.0
+
+
+current_load: ContextVar[Load] = ContextVar("asyncstop.load")

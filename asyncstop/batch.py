@@ -1,0 +1,273 @@
+"""`Batch`: any number of runs, started as their backends have room."""
+
+import operator
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from typing import Generic, Protocol, Self, TypeVar, final
+
+import anyio
+import anyio.abc
+import anyio.from_thread
+import anyio.lowlevel
+
+from asyncstop import _checks
+from asyncstop._engine.load import Load, current_load
+from asyncstop._wire.faults import LimitExceeded
+from asyncstop.errors import LogprobsError, SetupError
+
+__all__ = ["Batch"]
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+AT_FIRST = 32
+"""How many runs may be under way while nothing is known about their backend."""
+
+WITHOUT_LIMITS = 512
+"""What that grows to on a backend that has no limits and keeps up."""
+
+SAME_REFUSALS = 8
+"""If the server refuses this many first runs in the same words, a setting is at fault."""
+
+_BAD_REQUEST = (400, 413, 422)
+_SPEND_CAP = 402
+
+
+class Runnable(Protocol[T_co]):
+    """A `Controller`, a `Cascade`, a CoSQ run, or your own object that awaits some of those."""
+
+    async def run(self) -> T_co:
+        """Run to the end."""
+
+
+@final
+class Batch(anyio.AsyncContextManagerMixin, Generic[T]):
+    """Works through many runs, starting each when its backend has room for it.
+
+    `run` gives every result in input order. Under ``async with``, iterating gives
+    ``(index, result)`` as each run ends, and nothing is kept. Either way a run that fails has its
+    exception in place of a result, and leaving closes every stream. A batch is used once.
+
+    A `SetupError`, such as a wrong key, stops every run at once and is raised. A request that the
+    server refuses as bad, such as a prompt that is too long, fails only its own run. At a spend cap
+    the runs under way may finish, and no more start.
+
+    Args:
+        runs: Runs that have not started. They are taken one at a time, so a generator may be long.
+        concurrency: The most runs under way at once. By default, enough to fill the backend's
+            `Limits`; without any, 32 at first and up to 512 while the server keeps up.
+        progress: Whether to show a progress bar, with the spend, on standard error.
+        total: How many runs there are, for the bar, if `runs` has no length.
+
+    Attributes:
+        done: How many runs have ended.
+        failed: How many of those raised.
+        results: What `run` has collected so far, by index. It is still there if `run` raises.
+    """
+
+    def __init__(
+        self,
+        runs: Iterable[Runnable[T]],
+        *,
+        concurrency: int | None = None,
+        progress: bool = False,
+        total: int | None = None,
+    ) -> None:
+        if not isinstance(runs, Iterable):
+            raise TypeError(f"runs must be an iterable of runs, such as a list, not {runs!r}")
+        if concurrency is not None:
+            _checks.whole("concurrency", concurrency)
+        if total is not None:
+            _checks.whole("total", total, 0)
+        self.done = self.failed = 0
+        self.results: dict[int, T | Exception] = {}
+        self._total = total or operator.length_hint(runs) or None
+        self._runs = iter(runs)
+        self._concurrency = concurrency
+        self._progress = progress
+        self._room, self._news = _Signal(), _Signal()
+        self._load = Load(self._room.notify)
+        self._unread: deque[tuple[int, T | Exception]] = deque()
+        self._first_refusals: Counter[str] = Counter()
+        self._taken = 0
+        self._entered = self._ended = False
+        self._error: Exception | None = None
+
+    @property
+    def spent(self) -> float:
+        """The cost of this batch's requests so far, on backends whose `Limits` have prices."""
+        return self._load.spent
+
+    @asynccontextmanager
+    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        if self._entered:
+            raise RuntimeError("this Batch has already run: make a new one")
+        self._entered = True
+        # A scope of its own, since cancelling the task group would skip the rest of the block.
+        self._work = anyio.CancelScope()
+        raised = None
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._work_through)
+                if self._progress:
+                    tasks.start_soon(self._show_progress)
+                try:
+                    yield self
+                except BaseException as error:  # The group would wrap it, so it goes round.
+                    raised = error
+                tasks.cancel_scope.cancel()
+        except BaseExceptionGroup as group:  # Only the likes of KeyboardInterrupt get here.
+            raised = group
+            while isinstance(raised, BaseExceptionGroup):
+                raised = raised.exceptions[0]
+        if raised is not None:
+            raise raised
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[int, T | Exception]:
+        if not self._entered:
+            raise RuntimeError("start the batch first, with `async with`")
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        while not self._unread:
+            if self._ended:
+                raise self._error or StopAsyncIteration
+            await self._news.wait()
+        self._room.notify()
+        return self._unread.popleft()
+
+    async def run(self) -> list[T | Exception]:
+        """Run them all, and give each one's result or exception, in input order.
+
+        Reaching a spend cap does not raise: `LimitExceeded` stands for each run that it left
+        unanswered, so that the answers that were paid for are not lost.
+
+        Raises:
+            SetupError: No run can work: a wrong URL, key, model or setting.
+            Exception: Whatever `runs` raised.
+        """
+        try:
+            async with self:
+                async for index, outcome in self:
+                    self.results[index] = outcome
+        except SetupError as error:
+            if not _is_spend_cap(error):
+                raise
+            for index, _ in enumerate(self._runs, self._taken):
+                self.results[index] = error
+        return [self.results[index] for index in range(len(self.results))]
+
+    def run_sync(self) -> list[T | Exception]:
+        """Block until `run` ends; for scripts and notebooks. Ctrl-C closes every stream."""
+        with anyio.from_thread.start_blocking_portal() as portal:
+            return portal.call(self.run)
+
+    async def _work_through(self) -> None:
+        current_load.set(self._load)
+        try:
+            with self._work:
+                async with anyio.create_task_group() as tasks:
+                    try:
+                        await self._start_each(tasks)
+                    except Exception as error:  # From the iterable. Runs under way may finish.
+                        self._error = self._error or error
+        finally:
+            self._ended = True
+            self._news.notify()
+
+    async def _start_each(self, tasks: anyio.abc.TaskGroup) -> None:
+        for run in self._runs:
+            if not callable(getattr(run, "run", None)):
+                raise TypeError(f"a Batch takes runs such as Controller(source), not {run!r:.80}")
+            tasks.start_soon(self._finish, self._taken, run)
+            self._taken += 1
+            # The run starts, then its traces do, and then they are counted in the load.
+            for _ in range(3):
+                await anyio.lowlevel.checkpoint()
+            while self._error is None and not self._has_room():
+                await self._room.wait()
+            if self._error is not None:
+                return
+
+    def _has_room(self) -> bool:
+        load = self._load
+        most = self._concurrency or load.limited + min(AT_FIRST + load.unhindered, WITHOUT_LIMITS)
+        # A result that has not been read keeps its place, so a slow reader holds the batch back.
+        held = self._taken - self.done + len(self._unread)
+        # With a short queue, a stream that comes free is taken at once, and not by a spare trace.
+        return held < most and load.waiting <= load.limited // 8
+
+    async def _finish(self, index: int, run: Runnable[T]) -> None:
+        outcome: T | Exception
+        try:
+            outcome = await run.run()
+        except Exception as error:
+            if _is_spend_cap(error):
+                self._error = self._error or error
+            elif isinstance(error, SetupError) and self._concerns_every_run(index, error):
+                self._error = error
+                self._work.cancel()
+                return
+            outcome = error
+            self.failed += 1
+        self.done += 1
+        self._unread.append((index, outcome))
+        self._news.notify()
+        self._room.notify()
+
+    def _concerns_every_run(self, index: int, error: SetupError) -> bool:
+        if isinstance(error, LimitExceeded):
+            return False
+        if isinstance(error, LogprobsError) or error.status not in _BAD_REQUEST:
+            return True
+        if index < SAME_REFUSALS:
+            self._first_refusals[str(error)] += 1
+        return SAME_REFUSALS in self._first_refusals.values()
+
+    async def _show_progress(self) -> None:
+        from rich import console, progress  # Slow to import, and seldom wanted.
+
+        with progress.Progress(
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.description}"),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+            console=console.Console(stderr=True),
+            auto_refresh=False,
+            redirect_stdout=False,  # It would send what the user prints to standard error.
+        ) as bar:
+            task = bar.add_task("", total=self._total)
+
+            def draw() -> None:
+                spend = f", {self.spent:,.4f} spent" if self.spent else ""
+                text = f"{self.failed} failed{spend}"
+                bar.update(task, completed=self.done, description=text, refresh=True)
+
+            try:
+                while True:
+                    draw()
+                    await anyio.sleep(0.25)
+            finally:
+                draw()
+
+
+def _is_spend_cap(error: Exception) -> bool:
+    return isinstance(error, LimitExceeded) and error.status == _SPEND_CAP
+
+
+class _Signal:
+    """Wakes whoever is waiting for something to change."""
+
+    _event: anyio.Event | None = None
+
+    async def wait(self) -> None:
+        self._event = self._event or anyio.Event()
+        await self._event.wait()
+
+    def notify(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
