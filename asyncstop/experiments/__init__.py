@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from asyncstop.experiments._calibration.calibrate import NoThreshold as NoThreshold
     from asyncstop.experiments._calibration.calibrate import calibrate as calibrate
     from asyncstop.experiments._calibration.file import Calibration as Calibration
+    from asyncstop.experiments._data.layout import Layout as Layout
+    from asyncstop.experiments._data.loading import load_questions as load_questions
     from asyncstop.experiments._data.questions import Question as Question
-    from asyncstop.experiments._data.questions import load_questions as load_questions
     from asyncstop.experiments._replay.compare import replay as replay
     from asyncstop.experiments._replay.compare import sweep as sweep
     from asyncstop.experiments._replay.figure import plot_replay as plot_replay
@@ -37,6 +38,7 @@ _MODULES = {
     "Calibration": "_calibration.file",
     "Config": "_running.config",
     "Contrast": "_reports.analysis",
+    "Layout": "_data.layout",
     "Manifest": "_running.store",
     "Metrics": "_reports.metrics",
     "NoThreshold": "_calibration.calibrate",
@@ -50,7 +52,7 @@ _MODULES = {
     "evaluate": "_reports.metrics",
     "list_runs": "_reports.listing",
     "load_config": "_running.config",
-    "load_questions": "_data.questions",
+    "load_questions": "_data.loading",
     "plot_replay": "_replay.figure",
     "read_manifest": "_running.store",
     "read_records": "_running.store",

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from asyncstop.errors import SetupError
-from asyncstop.experiments import Question, load_questions
+from asyncstop.experiments import Layout, Question, load_questions
 from asyncstop.experiments._data.balance import balance, sample
 
 CLEAN = [
@@ -18,10 +18,10 @@ METALS = ("Wood", "Iron", "Salt")
 
 @pytest.fixture
 def load(tmp_path):
-    def load(content, name="q.csv"):
+    def load(content, name="q.csv", **layout):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_questions(path)
+        return load_questions(path, Layout(**layout))
 
     return load
 

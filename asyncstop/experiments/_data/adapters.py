@@ -16,23 +16,31 @@ DATASETS: dict[str, tuple[str, str | None, str]] = {
 """Each data set's repository on the Hugging Face Hub, its subset and its split."""
 
 
-def dataset_rows(spec: str) -> Iterator[tuple[str, Any]]:
-    """The rows of the data set ``NAME`` or ``NAME:SUBSET``.
+def library(name: str, *, extra: str) -> Any:
+    """The module that reads some kind of data.
+
+    Raises:
+        SetupError: It is not installed.
+    """
+    try:
+        return import_module(name)
+    except ImportError:
+        raise SetupError(
+            f'reading this needs {name}: run `pip install ".[{extra}]"` in a clone of asyncstop'
+        ) from None
+
+
+def dataset_rows(spec: str, split: str | None = None) -> Iterator[tuple[str, Any]]:
+    """The rows of the data set ``NAME`` or ``NAME:SUBSET``, of its usual split by default.
 
     Raises:
         SetupError: The library is not installed, or cannot fetch it.
     """
     name, _, subset = spec.lower().partition(":")
-    repository, usual, split = DATASETS[name]
+    repository, usual, usual_split = DATASETS[name]
+    datasets = library("datasets", extra="datasets")
     try:
-        datasets = import_module("datasets")
-    except ImportError:
-        raise SetupError(
-            f'{name} needs the datasets library: run `pip install ".[datasets]"` in a clone of '
-            "asyncstop, or give a file"
-        ) from None
-    try:
-        rows = datasets.load_dataset(repository, subset or usual, split=split)
+        rows = datasets.load_dataset(repository, subset or usual, split=split or usual_split)
     except Exception as error:  # It passes on those of the Hub's client, Arrow and the disk.
         raise SetupError(f"cannot load {repository}: {error!s:.500}") from error
     for number, row in enumerate(rows, 1):

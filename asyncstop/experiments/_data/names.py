@@ -1,8 +1,15 @@
-"""What a data set may call its columns. In each list, an earlier name is preferred."""
+"""What data sets commonly call their columns. In each list, an earlier name is preferred.
+
+These cover the common shapes only. For any other, the user names the columns in a `Layout`.
+"""
 
 import re
+from functools import lru_cache
 
-QUESTION = ("question", "problem", "prompt", "query", "input", "question_text")
+QUESTION = ("question", "problem", "prompt", "query", "input", "question_text", "messages")
+CONTEXT = ("instruction", "context", "passage", "body")
+"""These go before the question, in this order."""
+
 ID = ("id", "question_id", "unique_id", "qid", "uid")
 OPTIONS = ("options", "choices", "mc1_targets")
 INDEX = ("gold_index", "answer_index", "correct_index")
@@ -11,13 +18,18 @@ GOLD = (
     *("gold", "gold_answer", "correct_answer", "final_answer", "answer", "answer_key"),
     *SEVERAL,
     *("expected", "expected_answer", "ground_truth", "target", "correct", "label", "solution"),
+    "output",
 )
 OPTION = re.compile(r"(?:option|choice)_?([a-z]|\d\d?)|([a-j])")
 """A column that holds one option, such as ``B`` or ``Option 2``."""
 
-_NAMES = frozenset((*QUESTION, *ID, *OPTIONS, *INDEX, *GOLD))
+DISTRACTOR = re.compile(r"(?:(?:incorrect|wrong)_answer|distractor)_?\d")
+"""A column that holds one wrong option, where the gold column holds the right one."""
+
+_NAMES = frozenset((*QUESTION, *CONTEXT, *ID, *OPTIONS, *INDEX, *GOLD))
 
 
+@lru_cache(maxsize=4096)
 def plain(heading: str) -> str:
     """`heading` in the form used here: ``Answer Key`` and ``answerKey`` are ``answer_key``."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading[:100].strip(" \t\xa0\ufeff#:*"))
@@ -25,5 +37,5 @@ def plain(heading: str) -> str:
 
 
 def is_known(column: str) -> bool:
-    """Whether a column of this `plain` name is read."""
-    return column in _NAMES or bool(OPTION.fullmatch(column))
+    """Whether a column of this `plain` name is read without being asked for."""
+    return column in _NAMES or bool(OPTION.fullmatch(column) or DISTRACTOR.fullmatch(column))

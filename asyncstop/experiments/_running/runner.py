@@ -16,7 +16,8 @@ from msgspec.structs import replace
 from asyncstop.backends import Cache
 from asyncstop.errors import SetupError
 from asyncstop.experiments._data import balance as _balance
-from asyncstop.experiments._data.questions import Question, load_questions
+from asyncstop.experiments._data.loading import load_questions
+from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._running.config import Config
 from asyncstop.experiments._running.folder import Folder, open_folder
 from asyncstop.experiments._running.manifest import describe_run

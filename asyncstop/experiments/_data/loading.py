@@ -1,0 +1,102 @@
+"""`load_questions`: from the rows of a file or a data set to checked questions."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from asyncstop.experiments._data import names
+from asyncstop.experiments._data.adapters import DATASETS, dataset_rows
+from asyncstop.experiments._data.cells import as_text, gold_answers
+from asyncstop.experiments._data.files import read_rows
+from asyncstop.experiments._data.layout import Layout, named_columns, prompt_columns, root
+from asyncstop.experiments._data.options import Options, place_from, read_options, right_letters
+from asyncstop.experiments._data.prompts import LeftOut, read_prompt
+from asyncstop.experiments._data.questions import Question
+from asyncstop.experiments._data.rows import Row, Rows
+
+
+def load_questions(
+    source: str | os.PathLike[str], layout: Layout | None = None, *, strict: bool = True
+) -> list[Question]:
+    """The questions in a file of up to 1 GiB, a saved `datasets` folder or a named data set.
+
+    Args:
+        source: The path of a JSONL, JSON, CSV, TSV, Parquet or xlsx file, gzipped or not, or of a
+            folder. Or one of ``truthfulqa``, ``mmlu``, ``mmlu:SUBJECT``, ``nq``, ``gsm8k`` and
+            ``math500``, which the `datasets` library fetches.
+        layout: Which columns to read, where their names do not say.
+        strict: With no prompt in `layout`, refuse to leave out what looks like part of a question.
+
+    Raises:
+        ValueError: A row is wrong, and the message names its line; or a column would be left out.
+        SetupError: A named data set cannot be fetched, or a library is not installed.
+    """
+    path, layout = Path(source), layout or Layout()
+    is_saved = path.is_file() or any(path.glob("dataset_*.json"))
+    named = str(source).partition(":")[0].lower() in DATASETS and not is_saved
+    if not (named or path.exists()):
+        raise ValueError(f"{source} is not a file, nor one of the data sets {', '.join(DATASETS)}")
+    try:
+        rows = dataset_rows(str(source), layout.split) if named else read_rows(path, layout)
+        return _questions(rows, layout, LeftOut() if strict and not layout.prompt else None)
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
+
+
+def _questions(rows: Rows, layout: Layout, left_out: LeftOut | None) -> list[Question]:
+    questions: list[Question] = []
+    places: dict[str, str] = {}
+    headings: dict[str, str] = {}
+    keyed: dict[int, tuple[str, Options, tuple[Any, ...]]] = {}
+    for place, cells in rows:
+        try:
+            row = Row(cells)
+            question, options, gold = _question(row, layout, str(len(questions) + 1))
+            if question.id in places:
+                raise ValueError(f"the id {question.id!r} is also on {places[question.id]}")
+            if left_out is not None:
+                left_out.add(row, question, gold)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
+        headings |= row.headings
+        places[question.id] = place
+        if gold and not question.gold:
+            keyed[len(questions)] = place, options, gold
+        questions.append(question)
+    if not questions:
+        raise ValueError("there are no questions in it")
+    for column in named_columns(layout):
+        if headings.keys().isdisjoint(map(names.plain, (column, root(column)))):
+            known = ", ".join(headings.values())
+            raise ValueError(f"there is no column {column!r}; the columns are {known:.500}")
+    if left_out is not None:
+        left_out.refuse()
+    for at, letters in zip(keyed, right_letters(list(keyed.values())), strict=True):
+        questions[at] = replace(questions[at], gold=letters)
+    return questions
+
+
+def _question(row: Row, layout: Layout, number: str) -> tuple[Question, Options, tuple[Any, ...]]:
+    """A row's question, options and gold as written. A key to the options is not yet read."""
+    gold_column = layout.gold or row.first(names.GOLD)
+    if gold_column and names.plain(gold_column) in map(names.plain, prompt_columns(layout)):
+        raise ValueError(
+            f"the prompt would show the gold answer, {{{gold_column}}}: name another column with "
+            f"--gold, or write {{{{{gold_column}}}}} for the word in braces"
+        )
+    id = row.take(layout.id or row.first(names.ID))
+    text, history, reply = read_prompt(row, layout.prompt)
+    options = read_options(row, layout.options, gold_column)
+    question = Question(number if id is None else as_text(id), text, options.texts, (), history)
+    right = options.right
+    index_column = row.first(n for n in names.INDEX if names.plain(layout.gold or n) == n)
+    if options.texts and (index := row.take(index_column)) is not None:
+        if (at := place_from(0)(options, as_text(index))) is None:
+            raise ValueError(f"the index {index!r} is not from 0 to {len(options.texts) - 1}")
+        right = (at,)
+    cell = row.take(gold_column) if gold_column else reply
+    if right:
+        return replace(question, gold=tuple(question.letters[at] for at in right)), options, ()
+    gold = gold_answers(cell, plural=names.plain(gold_column or "") in names.SEVERAL)
+    return question if options.texts else replace(question, gold=gold), options, gold

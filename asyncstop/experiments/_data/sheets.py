@@ -1,0 +1,191 @@
+"""Rows from a grid of cells: CSV, TSV or a workbook, with a title above the header or not."""
+
+import csv
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from datetime import datetime, time
+from itertools import islice
+from typing import Any, TypeAlias
+
+from asyncstop.experiments._data import names
+from asyncstop.experiments._data.adapters import library
+from asyncstop.experiments._data.cells import as_text
+from asyncstop.experiments._data.layout import Layout, named_columns, question_columns
+from asyncstop.experiments._data.rows import MAX_BYTES, TOO_LARGE
+
+_TITLE_LINES = 50
+_SEPARATORS = "\x1f,;\t|"  # The first is in no file, so a lone column keeps its commas.
+
+_Lines: TypeAlias = Iterable[tuple[str, Sequence[str]]]
+"""Each line's place and cells."""
+
+_Rows: TypeAlias = list[tuple[str, dict[str, str]]]
+
+
+def csv_rows(text: str, layout: Layout) -> _Rows:
+    """The rows of a table whose cells are between commas, semicolons, tabs or bars."""
+    if layout.columns:
+        skipped, separator = 0, _separator_for(len(layout.columns), text)
+    else:
+        skipped, separator = _find_header(text, layout)
+    rows = _under_header(_lines(text, skipped, separator), layout, separator)
+    if separator == ";":
+        _read_decimal_commas(rows, [names.plain(layout.gold)] if layout.gold else names.GOLD)
+    return rows
+
+
+def workbook_rows(data: bytes, layout: Layout) -> _Rows:
+    """The rows of the sheet that `layout` names, or else of the one sheet that has questions."""
+    sheets = _sheets(data)
+    if layout.split is not None:
+        if layout.split not in sheets:
+            raise ValueError(f"there is no sheet {layout.split!r}, only {', '.join(sheets)}")
+        sheets = {layout.split: sheets[layout.split]}
+    found = {}
+    for name, lines in sheets.items():
+        ranks = [_header_rank(cells, layout) for _, cells in lines[:_TITLE_LINES]]
+        if lines and (layout.columns or any(ranks)):
+            found[name] = lines if layout.columns else lines[ranks.index(max(ranks)) :]
+    if len(found) > 1:
+        raise ValueError(f"the sheets {', '.join(found)} all have questions: pass --split SHEET")
+    if not found:
+        first = next((", ".join(lines[0][1]) for lines in sheets.values() if lines), "")
+        raise _no_header(first, layout)
+    return _under_header(found.popitem()[1], layout)
+
+
+def _under_header(lines: _Lines, layout: Layout, separator: str | None = None) -> _Rows:
+    lines = iter(lines)
+    place, header = ("--columns", layout.columns) if layout.columns else next(lines)
+    read = _read_columns(header, layout)
+    if len(set(read)) < len(read):
+        raise ValueError(f"{place}: a column is named twice in {', '.join(header)}")
+    rows = []
+    for place, cells in lines:
+        if separator and any(cells[len(header) :]):
+            raise ValueError(
+                f"{place}: {len(cells)} cells under {len(header)} headings; "
+                f"put a cell that holds {separator!r} in double quotes"
+            )
+        if separator and len(cells) == 1 < len(header) and cells[0]:
+            raise ValueError(f"{place}: there is no {separator!r} between its cells")
+        if any(cells) and list(cells) != list(header):
+            rows.append((place, dict(zip(header, cells, strict=False))))
+    return rows
+
+
+def _read_columns(header: Sequence[str], layout: Layout) -> list[str]:
+    """The plain names of those of these columns that would be read."""
+    own = {*map(names.plain, named_columns(layout)), *question_columns(layout)}
+    return [name for name in map(names.plain, header) if name in own or names.is_known(name)]
+
+
+def _header_rank(cells: Sequence[str], layout: Layout) -> int:
+    """How like a header these cells are; 0 if they name no question."""
+    read = set(_read_columns(cells, layout))
+    return len(read) if read & question_columns(layout) else 0
+
+
+def _no_header(first: str, layout: Layout) -> ValueError:
+    wanted = sorted(question_columns(layout)) if layout.prompt else names.QUESTION
+    return ValueError(
+        f"no header row has a column named one of {', '.join(wanted)}. The first row is "
+        f"{first.strip()!r:.200}. If that is the header, say which columns to read, as in "
+        "--prompt '{COLUMN}' --gold COLUMN. If there is no header, name the columns, as in "
+        "--columns question,A,B,C,D,answer"
+    )
+
+
+def _find_header(text: str, layout: Layout) -> tuple[int, str]:
+    """How many lines come before the header, and its separator."""
+    best, found = 0, None
+    for skipped, line in enumerate(islice(io.StringIO(text), _TITLE_LINES)):
+        for separator in _SEPARATORS:
+            with suppress(csv.Error):
+                [cells] = csv.reader([line], delimiter=separator, skipinitialspace=True)
+                if (rank := _header_rank(cells, layout)) > best:
+                    best, found = rank, (skipped, separator)
+    if found is None:
+        raise _no_header(text.lstrip().partition("\n")[0], layout)
+    return found
+
+
+def _separator_for(count: int, text: str) -> str:
+    for separator in _SEPARATORS:
+        with suppress(ValueError):
+            lines = (cells for _, cells in _lines(text, 0, separator) if any(cells))
+            if all(len(cells) == count for cells in islice(lines, 3)):
+                return separator
+    raise ValueError(f"--columns has {count} names, but the first rows have not as many cells")
+
+
+def _lines(text: str, skipped: int, separator: str) -> Iterator[tuple[str, list[str]]]:
+    lines = islice(io.StringIO(text), skipped, None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    line = skipped + 1
+    try:
+        for cells in reader:
+            yield f"line {line}", [cell.strip() for cell in cells]
+            line = skipped + 1 + reader.line_num
+    except csv.Error as error:
+        raise ValueError(f"line {line}: {error}; is a double quote left open?") from None
+
+
+def _read_decimal_commas(rows: _Rows, gold_columns: Sequence[str]) -> None:
+    """Spreadsheets separate with semicolons where the comma is the decimal mark."""
+    for place, row in rows:
+        for heading, cell in row.items():
+            if names.plain(heading) not in gold_columns:
+                continue
+            if re.fullmatch(r"-?\d{1,3}(\s\d{3})+(,\d+)?", cell):
+                row[heading] = re.sub(r"\s", "", cell).replace(",", ".")
+            if re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", cell):
+                whole, rest = cell[:-4], cell[-3:]
+                raise ValueError(
+                    f"{place}: {cell} could be a whole number or a decimal; "
+                    f"write {whole}{rest} or {whole}.{rest}0"
+                )
+            if re.fullmatch(
+                r"-?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+|-?[1-9]\d{0,2}(\.\d{3}){2,}", cell
+            ):
+                row[heading] = cell.replace(".", "").replace(",", ".")
+
+
+def _sheets(data: bytes) -> dict[str, list[tuple[str, list[str]]]]:
+    """The rows that are not empty in each sheet of a workbook."""
+    openpyxl = library("openpyxl", extra="data")
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+                raise ValueError(TOO_LARGE)
+        with warnings.catch_warnings(action="ignore"):  # Of styles and the like, which it drops.
+            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+            with closing(book):
+                return {sheet.title: list(_sheet_lines(sheet)) for sheet in book.worksheets}
+    except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
+        raise ValueError(f"not an xlsx workbook ({error})") from None
+
+
+def _sheet_lines(sheet: Any) -> Iterator[tuple[str, list[str]]]:
+    sheet.reset_dimensions()  # Some programs write a wrong size, which would cut rows off.
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        if errors := [cell.value for cell in row if cell.data_type == "e"]:
+            raise ValueError(f"row {number} of {sheet.title}: a formula gives {errors[0]}")
+        if any(cells := [_shown(cell) for cell in row]):
+            yield f"row {number}", cells
+
+
+def _shown(cell: Any) -> str:
+    """A workbook's cell as its author sees it, but not rounded."""
+    value = cell.value
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date().isoformat()
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        if "%" in cell.number_format:
+            return f"{value * 100:.15g}%"
+        value = float(f"{value:.15g}")  # A spreadsheet shows 0.1 + 0.2 as 0.3.
+    return "" if value is None else as_text(value)
