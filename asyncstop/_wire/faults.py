@@ -14,8 +14,12 @@ _CONTROLS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
 _CREDENTIAL = re.compile("auth|key|token|secret|sig", re.IGNORECASE)
 # For a key that we were never told, such as one inside a user's own function.
 _KEY_SHAPED = re.compile(r"\bsk-[\w-]{12,}|(?<=Bearer )[\w.~+/=-]{12,}")
+_BODY_DELAY = re.compile(r"""retry_?Delay\W{1,6}(\d+(?:\.\d+)?)s|retry in (\d+(?:\.\d+)?)s""", re.I)
+_NO_SUCH_PATH = re.compile("unexpected endpoint", re.IGNORECASE)
+# The status that Anthropic would have sent for an error that comes inside a stream.
+_STATUS_OF_TYPE = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 529}
 _HINTS = {
-    401: "Check the API key (the api_key argument, or OPENAI_API_KEY).",
+    401: "Check the API key.",
     404: "Check the model's name and the base URL, which usually ends in /v1.",
     405: "Check the base URL, which usually ends in /v1.",
 }
@@ -57,6 +61,8 @@ def explain(error: Any) -> str:
             error = msgspec.json.decode(error)
         except (ValueError, RecursionError):
             return error.decode(errors="replace")  # type: ignore[no-any-return]
+    if isinstance(error, list) and len(error) == 1:  # Gemini.
+        error = error[0]
     if isinstance(error, dict):
         error = error.get("error") or error
     if not isinstance(error, dict) or not error.get("message"):
@@ -66,12 +72,16 @@ def explain(error: Any) -> str:
 
 
 def status_error(
-    status: int, message: str, headers: Mapping[str, str] | None = None
+    status: int, body: Any, headers: Mapping[str, str] | None = None, secrets: Iterable[str] = ()
 ) -> AsyncstopError:
-    """The exception for an HTTP status. `message` has been through `quote`."""
+    """The exception for an HTTP status and its body: bytes, a string or an object."""
+    message = quote(explain(body), secrets)
     text = f"The server answered {status}: {message or 'no reason given'}"
     if is_transient(status) and "insufficient_quota" not in message:
-        return TransientError(text, status=status, retry_after=_retry_after(headers or {}))
+        wait = _retry_after(headers or {})
+        if wait is None and (said := _BODY_DELAY.search(str(body))):  # Gemini.
+            wait = float(said[1] or said[2])
+        return TransientError(text, status=status, retry_after=wait)
     if 300 <= status < 400:
         hint = "Redirects are not followed; use the final address as the base URL."
     else:
@@ -79,14 +89,28 @@ def status_error(
     return SetupError(f"{text.rstrip('.')}. {hint}".rstrip(), status=status)
 
 
+def in_stream_error(error: Any, *, has_output: bool, secrets: Iterable[str]) -> AsyncstopError:
+    """The exception for an error inside a 200. Before any output, it is treated as its status."""
+    message = quote(explain(error), secrets)
+    if has_output:
+        return TraceError(f"The server failed in mid-stream: {message}")
+    if _NO_SUCH_PATH.search(message):  # LM Studio.
+        return SetupError(f"The server answered: {message.rstrip('.')}. {_HINTS[405]}", status=404)
+    fields = error if isinstance(error, dict) else {}
+    kind = _STATUS_OF_TYPE.get(str(fields.get("type")))
+    for status in (fields.get("code"), fields.get("http_status_code"), kind):
+        if isinstance(status, int) and 400 <= status < 600:
+            return status_error(status, error, None, secrets)
+    return TransientError(f"The server failed before the first token: {message}")
+
+
 def sdk_error(error: Exception, secrets: Iterable[str] = ()) -> AsyncstopError | None:
     """Our exception for an SDK's, if that carries an HTTP error status."""
     status = getattr(error, "status_code", None)
     if not isinstance(status, int) or status < 300:
         return None
-    message = explain(getattr(error, "body", None) or error)
     headers = getattr(getattr(error, "response", None), "headers", None)
-    return status_error(status, quote(message, secrets), headers)
+    return status_error(status, getattr(error, "body", None) or error, headers, secrets)
 
 
 def header_secrets(headers: Mapping[str, Any]) -> list[str]:

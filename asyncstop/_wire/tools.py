@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from asyncstop.errors import TraceError
@@ -46,9 +47,8 @@ class ToolCalls:
     """Joins the streamed fragments of one turn's tool calls."""
 
     def __init__(self) -> None:
-        self._calls: list[dict[str, Any]] = []
-        self._arguments: list[list[str]] = []
-        self._by_index: dict[int | None, int] = {}
+        self._calls: list[_Call] = []
+        self._latest: dict[int | None, _Call] = {}
 
     def __bool__(self) -> bool:
         return bool(self._calls)
@@ -56,26 +56,51 @@ class ToolCalls:
     def add(
         self, index: int | None, id: str | None, name: str | None, arguments: str, extra: Any = None
     ) -> None:
-        place = self._by_index.get(index)
-        # Some servers give every call the same index, or none, and only a new id parts them.
-        if place is None or (id and name and self._calls[place]["id"] not in (None, id)):
-            place = self._by_index[index] = len(self._calls)
-            self._calls.append({"id": None, "type": "function", "function": {"name": ""}})
-            self._arguments.append([])
-        call = self._calls[place]
-        call["id"] = call["id"] or id
-        call["function"]["name"] = call["function"]["name"] or name or ""
-        if extra:
-            call["extra_content"] = extra
-        self._arguments[place].append(arguments)
+        call = self._latest.get(index)
+        if call is None or call.is_over(id, name, arguments):
+            call = self._latest[index] = _Call(name or (call.name if call else ""))
+            self._calls.append(call)
+        call.id = call.id or id
+        call.name = call.name or name or ""
+        call.extra = extra or call.extra
+        if arguments:
+            call.arguments.append(arguments)
 
-    def finish(self, prose: str) -> tuple[str, dict[str, Any]]:
-        """The canonical text, and the turn as an assistant message in OpenAI's chat format."""
-        functions = [call["function"] for call in self._calls]
-        for place, (call, parts) in enumerate(zip(self._calls, self._arguments, strict=True)):
-            call["id"] = call["id"] or f"call_{place}"
-            call["function"]["arguments"] = "".join(parts) or "{}"
-        if not all(function["name"] for function in functions):
+    def finish(self) -> tuple[str, list[dict[str, Any]]]:
+        """The canonical text, and the calls as OpenAI's chat format lists them."""
+        if not all(call.name for call in self._calls):
             raise TraceError("A tool call has no name")
-        text = canonical_tool_calls((each["name"], each["arguments"]) for each in functions)
-        return text, {"role": "assistant", "content": prose or None, "tool_calls": self._calls}
+        calls = [call.as_chat(place) for place, call in enumerate(self._calls)]
+        functions = [call["function"] for call in calls]
+        return canonical_tool_calls((each["name"], each["arguments"]) for each in functions), calls
+
+
+@dataclass(slots=True)
+class _Call:
+    name: str
+    id: str | None = None
+    arguments: list[str] = field(default_factory=list)
+    extra: Any = None
+
+    def is_over(self, id: str | None, name: str | None, arguments: str) -> bool:
+        """Whether this fragment starts another call.
+
+        Some servers give every call the same index, or none, and some of those send no ids either.
+        """
+        if name and ((id and self.id not in (None, id)) or self.name not in ("", name)):
+            return True
+        return arguments.lstrip().startswith("{") and self._has_whole_arguments()
+
+    def _has_whole_arguments(self) -> bool:
+        if not self.arguments or not self.arguments[-1].rstrip().endswith("}"):
+            return False
+        try:
+            json.loads("".join(self.arguments))
+        except (ValueError, RecursionError):
+            return False
+        return True
+
+    def as_chat(self, place: int) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": "".join(self.arguments) or "{}"}
+        call = {"id": self.id or f"call_{place}", "type": "function", "function": function}
+        return call | ({"extra_content": self.extra} if self.extra else {})

@@ -112,7 +112,7 @@ def test_bad_arguments(make, message):
 @pytest.mark.parametrize(
     ("path", "options", "status", "message"),
     [
-        ("/v1", {"api_key": "wrong"}, 401, "OPENAI_API_KEY"),
+        ("/v1", {"api_key": "wrong"}, 401, "API key"),
         ("/v1", {"model": "other"}, 404, "'other' does not exist"),
         ("", {}, 404, "ends in /v1"),
     ],

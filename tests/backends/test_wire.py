@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncstop._wire.decoder import Decoder
+from asyncstop._wire.chat.client import ChatDecoder
 from asyncstop._wire.events import MAX_EVENT_BYTES
+from asyncstop._wire.responses.client import ResponsesDecoder
 from asyncstop.backends import TransientError, canonical_tool_calls
 from asyncstop.errors import SetupError, TraceError
 from tests.backends.support import DONE, delta, rows, scored, sse, text
@@ -18,8 +19,12 @@ STOP = delta(finish="stop")
 USAGE = {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 2}}
 
 
+def decoder_for(stream):
+    return ResponsesDecoder if b'"response.' in stream else ChatDecoder
+
+
 def decode(*pieces, **options):
-    decoder, chunks = Decoder(**options), []
+    decoder, chunks = decoder_for(b"".join(pieces))(**options), []
     for piece in pieces:
         if not decoder.done:
             chunks += decoder.feed(piece)
@@ -203,13 +208,12 @@ def test_usage():
         (sse(STOP, {"error": "boom"}), "boom"),
         (sse({"object": "error", "message": "boom"}, STOP), "boom"),
         (sse(STOP | {"x_groq": {"error": "boom"}}), "boom"),
-        (sse({"type": "response.failed", "response": {"error": {"message": "boom"}}}), "boom"),
     ],
-    ids=range(14),
+    ids=range(13),
 )
 def test_a_bad_ending_fails_but_keeps_its_output(ending, message):
     """A reply that does not end well raises, after giving up the tokens that it had."""
-    decoder = Decoder()
+    decoder = ChatDecoder()
     assert text(decoder.feed(sse(delta("a")) + ending)) == "a"
     with pytest.raises(TraceError, match=message) as raised:
         decoder.end()

@@ -1,6 +1,5 @@
 """Building a trace's request, whatever carries it."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
@@ -9,10 +8,14 @@ from typing import Any
 
 import msgspec
 
+from asyncstop._wire.api import Api, Json, token_limit
+from asyncstop._wire.chat.client import CHAT, COMPLETIONS
 from asyncstop._wire.decoder import Decoder
 from asyncstop._wire.faults import TransientError, header_secrets
+from asyncstop._wire.optional import OptionalFields
+from asyncstop._wire.responses.client import RESPONSES
 from asyncstop.backends._flow.limits import Limits
-from asyncstop.backends._flow.retry import check_options, govern, log
+from asyncstop.backends._flow.retry import check_options, govern
 from asyncstop.errors import AsyncstopError, LogprobsError, SetupError
 from asyncstop.sources import (
     Chunk,
@@ -24,9 +27,6 @@ from asyncstop.sources import (
     estimate_tokens,
 )
 
-CHAT, COMPLETIONS, RESPONSES = "chat/completions", "completions", "responses"
-MESSAGES = "v1/messages"
-
 AFFINITY_HEADERS = ("x-session-id", "x-session-affinity")
 """What vllm-router's consistent hash and Fireworks read, to keep a run on one prefix cache."""
 
@@ -35,8 +35,6 @@ USAGE_TIMEOUT = 1.0
 
 EOF_TIMEOUT = 0.05
 """The seconds to wait after that for the end of the body, which makes a connection reusable."""
-
-_NAMES_OPTIONAL = {"seed": r"\bseed\b", "stream_options": r"stream_options|include_usage"}
 
 
 class Backend(ABC):
@@ -55,7 +53,7 @@ class Backend(ABC):
         self.limits = limits or Limits()
         self._endpoint = endpoint
         self._retries = retries
-        self._rejected: set[str] = set()
+        self._optional = OptionalFields(repr(self))
         self._has_answered = False
 
     def __repr__(self) -> str:
@@ -77,7 +75,7 @@ class Backend(ABC):
 
     @abstractmethod
     def _stream(
-        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder
+        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder[Any]
     ) -> AsyncGenerator[Chunk]:
         """Send one request, feed its reply to `decoder` and yield what comes out."""
 
@@ -92,9 +90,7 @@ class Backend(ABC):
             return TransientError(message)
         return SetupError(f"{message} Check the base URL, and that the server is running.")
 
-    def _source(
-        self, path: str, fields: dict[str, Any], settings: dict[str, Any]
-    ) -> DescribedSource:
+    def _source(self, api: Api, fields: Json, settings: Json) -> DescribedSource:
         headers = {k.lower(): v for k, v in (settings.pop("extra_headers", None) or {}).items()}
         extra = settings.pop("extra_body", None) or {}
         body = {"model": self.model} | fields | clean_settings(settings | extra)
@@ -102,46 +98,42 @@ class Backend(ABC):
             body = msgspec.json.decode(msgspec.json.encode(body))
         except TypeError as error:
             raise TypeError(f"Messages and settings must be JSON data: {error}") from None
-        info = describe_request(f"{self._endpoint}/{path}", body)
-        source = DescribedSource(partial(self._trace, path, body, headers), info)
+        info = describe_request(f"{self._endpoint}/{api.path}", body)
+        source = DescribedSource(partial(self._trace, api, api.translate(body), headers), info)
         return govern(source, self.limits, self._retries)
 
     async def _trace(
-        self, path: str, body: dict[str, Any], headers: dict[str, str], request: TraceRequest
+        self, api: Api, body: Json, headers: dict[str, str], request: TraceRequest
     ) -> AsyncGenerator[Chunk]:
         """One trace, sent again without any optional field of ours that the server rejects."""
         secrets = [*self._secrets(), *header_secrets(headers)]
         if request.run_id:
             headers = dict.fromkeys(AFFINITY_HEADERS, request.run_id) | headers
-        required = body | logprob_fields(path, body, request.top_logprobs) | {"stream": True}
+        required = body | {"stream": True}
+        if request.top_logprobs:
+            required |= api.ask_logprobs(body, request.top_logprobs)
         ours = {"seed": request.seed, "stream_options": {"include_usage": True}}
-        omitted = self._rejected | body.keys() if path in (CHAT, COMPLETIONS) else set(ours)
-        dropped: set[str] = set()
+        offer = self._optional.offer(ours.keys() - body if api.takes_n else (), required)
+        limit = token_limit(body) if api is RESPONSES else None
         while True:
-            optional = {name: ours[name] for name in ours if name not in omitted | dropped}
-            decoder = Decoder(tools=bool(body.get("tools")), secrets=secrets)
+            optional = {name: ours[name] for name in ours if name in offer.names}
+            decoder = api.decoder(tools=bool(body.get("tools")), limit=limit, secrets=secrets)
             try:
                 async with aclosing(
-                    self._stream(path, required | optional, headers, decoder)
+                    self._stream(api.path, required | optional, headers, decoder)
                 ) as stream:
                     async for chunk in stream:
-                        if dropped and not dropped <= self._rejected:
-                            self._rejected |= dropped
-                            log.warning("%r rejects %s; leaving it out", self, sorted(dropped))
+                        offer.accepted()
                         yield chunk
                 return
             except SetupError as error:
-                if error.status not in (400, 422):
-                    raise
-                if suspects := _suspects(str(error), optional, required):
-                    dropped |= suspects
-                elif request.top_logprobs and "logprob" in str(error).lower().replace(" ", ""):
+                if request.top_logprobs and "logprob" in str(error).lower().replace(" ", ""):
                     raise LogprobsError(
                         f"{error} A rule asked for top_logprobs={request.top_logprobs}. Lower k "
                         "in DeepConf(k=...) to what `asyncstop probe` reports, or do not prune.",
                         status=error.status,
                     ) from None
-                else:
+                if not offer.withdraw(error):
                     raise
 
 
@@ -157,29 +149,6 @@ class OpenAIBackend(Backend):
         if settings.get("conversation") or settings.get("background"):
             raise ValueError("Traces cannot share a stored conversation, or run in the background")
         return self._source(RESPONSES, {"input": as_messages(input)}, settings)
-
-
-def _suspects(message: str, optional: Mapping[str, Any], required: Mapping[str, Any]) -> set[str]:
-    """The optional fields that an error names, or all of them if it names nothing at all."""
-    if named := {name for name in optional if re.search(_NAMES_OPTIONAL[name], message)}:
-        return named
-    words = set(re.findall(r"\w+", message.lower()))
-    return set() if words & {*required, "context", "tokens", "key"} else set(optional)
-
-
-def logprob_fields(path: str, body: Mapping[str, Any], k: int) -> dict[str, Any]:
-    """The fields that ask for the top `k` logprobs. The user's own request for more stands."""
-    if not k:
-        return {}
-    if path == MESSAGES:
-        raise LogprobsError("Anthropic's API gives no logprobs, so it can vote but not prune")
-    asked = body.get("logprobs")
-    if path == COMPLETIONS or type(asked) is int:  # Together takes a number for chat too.
-        return {"logprobs": max(k, asked or 0)}
-    top = {"top_logprobs": max(k, body.get("top_logprobs") or 0)}
-    if path == RESPONSES:
-        return top | {"include": sorted({*body.get("include", ()), "message.output_text.logprobs"})}
-    return top | {"logprobs": True}
 
 
 def clean_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,11 +9,12 @@ import anyio
 
 from asyncstop._wire.decoder import Decoder
 from asyncstop._wire.faults import TransientError, header_secrets, quote, sdk_error
+from asyncstop._wire.messages.client import MESSAGES
+from asyncstop._wire.messages.request import split_system
 from asyncstop.backends._flow.limits import Limits
 from asyncstop.backends._flow.retry import CLOSE_TIMEOUT, RETRIES, close
 from asyncstop.backends._transport.backend import (
     EOF_TIMEOUT,
-    MESSAGES,
     USAGE_TIMEOUT,
     Backend,
     OpenAIBackend,
@@ -58,11 +59,13 @@ class _Wrapper(Backend):
         return SetupError(f"{type(error).__name__}: {quote(error, self._hidden)}")
 
     @contextmanager
-    def _reading(self, decoder: Decoder) -> Iterator[None]:
+    def _reading(self, decoder: Decoder[Any]) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if not decoder.finish_reason:
+            if isinstance(body := getattr(error, "body", None), dict) and body.get("error"):
+                decoder.feed_event(body)  # An SDK raises an error event in place of passing it on.
+            elif not decoder.finished:
                 reason = quote(error, self._hidden) or type(error).__name__
                 raise TraceError(f"The stream broke: {reason}") from None
 
@@ -70,13 +73,16 @@ class _Wrapper(Backend):
 class _SdkWrapper(_Wrapper):
     """The openai and anthropic SDKs, which share one design."""
 
+    _version = ""
+    """What the SDK's paths have before the API's own."""
+
     def __init__(
         self, client: Any, *, model: str, limits: Limits | None = None, retries: int = RETRIES
     ) -> None:
         if not hasattr(client, "__aenter__") or not hasattr(client, "with_options"):
             raise TypeError(f"client must be an SDK's async client, not {type(client).__name__}")
         url = client.base_url.copy_with(username=None, password=None, query=None)
-        super().__init__(str(url).rstrip("/"), model, limits, retries)
+        super().__init__(str(url).rstrip("/") + self._version, model, limits, retries)
         self._client = client
         keys = {name: getattr(client, name, None) for name in ("api_key", "auth_token")}
         self._hidden = header_secrets({**client.default_headers, **keys})
@@ -94,7 +100,9 @@ class _SdkWrapper(_Wrapper):
         # We retry, so that `Limits` sees each 429. A redirect would take the key along.
         options = {"headers": headers, "max_retries": 0, "follow_redirects": False}
         stream = await self._send(
-            self._client.post(f"/{path}", body=body, options=options, stream=True, **how)
+            self._client.post(
+                f"{self._version}/{path}", body=body, options=options, stream=True, **how
+            )
         )
         try:
             yield stream
@@ -116,7 +124,7 @@ class OpenAIClient(_SdkWrapper, OpenAIBackend):
     """
 
     async def _stream(
-        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder
+        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder[Any]
     ) -> AsyncGenerator[Chunk]:
         import openai
 
@@ -135,8 +143,8 @@ class OpenAIClient(_SdkWrapper, OpenAIBackend):
             yield chunk
 
 
-async def _read(reads: AsyncIterator[bytes], decoder: Decoder) -> bytes:
-    if not decoder.done and not decoder.finish_reason:
+async def _read(reads: AsyncIterator[bytes], decoder: Decoder[Any]) -> bytes:
+    if not decoder.done and not decoder.finished:
         return await anext(reads, b"")
     with anyio.move_on_after(EOF_TIMEOUT if decoder.done else USAGE_TIMEOUT):
         data = await anext(reads, b"")
@@ -159,36 +167,28 @@ class AnthropicClient(_SdkWrapper):
     The arguments and ``async with`` are as for `OpenAIClient`.
     """
 
+    _version = "/v1"
+
     def chat(self, messages: Messages, **settings: Any) -> DescribedSource:
         """A source of replies from the Messages API, which takes no seed.
 
-        System messages become its `system` field. Other messages and the settings, among which
-        `max_tokens` is required, are sent as they are.
+        Messages, tools and settings may be in OpenAI's chat format or in Anthropic's own. The API
+        requires a token limit, so `max_tokens` is 32,000 unless you give one.
         """
-        if not settings.get("max_tokens"):
-            raise ValueError("Anthropic's API requires max_tokens")
-        turns, system = [], []
-        for message in as_messages(messages):
-            if message.get("role") not in ("system", "developer"):
-                turns.append(message)
-            elif isinstance(content := message["content"], str):
-                system.append({"type": "text", "text": content})
-            else:
-                system += content
-        fields = {"messages": turns} | ({"system": system} if system else {})
-        return self._source(MESSAGES, fields, settings)
+        return self._source(MESSAGES, split_system(as_messages(messages)), settings)
 
     async def _stream(
-        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder
+        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder[Any]
     ) -> AsyncGenerator[Chunk]:
+        # The SDK cuts the stream into events, since on Bedrock they are not server-sent events.
         stream_cls = importlib.import_module("anthropic").AsyncStream[object]
         async with self._post(path, body, headers, cast_to=object, stream_cls=stream_cls) as events:
             try:
                 with self._reading(decoder):
                     async for event in events:
-                        for chunk in decoder.feed_event(_as_chat_event(event)):
+                        for chunk in decoder.feed_event(event):
                             yield chunk
-                        if decoder.done or decoder.finish_reason:
+                        if decoder.done or decoder.finished:
                             break
                     with anyio.move_on_after(EOF_TIMEOUT):
                         async for _ in events:
@@ -197,35 +197,6 @@ class AnthropicClient(_SdkWrapper):
                 await _unwind(events, events)
         for chunk in decoder.end():
             yield chunk
-
-
-_STOP_REASONS = {
-    "end_turn": "stop",
-    "stop_sequence": "stop",
-    "tool_use": "tool_calls",
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "refusal": "refusal",
-    None: None,
-}
-
-
-def _as_chat_event(event: dict[str, Any]) -> dict[str, Any]:
-    """One of Anthropic's events, in the shape of a chat completion chunk."""
-    part = event.get("delta") or event.get("content_block") or {}
-    delta = {"content": part.get("text"), "reasoning": part.get("thinking")}
-    if part.get("type") in ("tool_use", "input_json_delta"):
-        function = {"name": part.get("name"), "arguments": part.get("partial_json")}
-        delta["tool_calls"] = [
-            {"index": event["index"], "id": part.get("id"), "function": function}
-        ]
-    choice = {"delta": delta, "finish_reason": _STOP_REASONS.get(part.get("stop_reason"), "error")}
-    counts = event.get("usage") or event.get("message", {}).get("usage") or {}
-    usage = {
-        "input_tokens": sum(n or 0 for name, n in counts.items() if name.endswith("input_tokens")),
-        "output_tokens": counts.get("output_tokens") if "usage" in event else None,
-    }
-    return {"choices": [choice], "usage": usage}
 
 
 # As options, these would shape replies unseen by the cache and by the check for greedy sampling.
@@ -264,7 +235,7 @@ class LiteLLM(_Wrapper):
         self._hidden = header_secrets(options)
 
     async def _stream(
-        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder
+        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder[Any]
     ) -> AsyncGenerator[Chunk]:
         headers = self._options.get("extra_headers", {}) | headers
         arguments = self._options | body | {"extra_headers": headers}

@@ -6,8 +6,11 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
+from asyncstop._wire.chat.client import ChatDecoder
 from asyncstop._wire.decoder import Decoder
 from asyncstop._wire.faults import sdk_error
+from asyncstop._wire.messages.client import MessagesDecoder
+from asyncstop._wire.responses.client import ResponsesDecoder
 from asyncstop.backends._flow.limits import Limits
 from asyncstop.backends._flow.retry import check_options, close, govern
 from asyncstop.errors import SetupError
@@ -76,8 +79,9 @@ async def _trace(
             if isinstance(piece, str | Chunk):
                 yield piece
                 continue
-            decoder = decoder or Decoder(tools=tools)
-            for chunk in decoder.feed_event(_as_event(piece)):
+            event = piece.model_dump(warnings=False) if hasattr(piece, "model_dump") else piece
+            decoder = decoder or _decoder_for(event, piece)(tools=tools)
+            for chunk in decoder.feed_event(event):
                 yield chunk
             if decoder.done:
                 break
@@ -95,12 +99,20 @@ async def _once(reply: Any) -> AsyncGenerator[Any]:
     yield reply
 
 
-def _as_event(piece: Any) -> dict[str, Any]:
-    event = piece.model_dump(warnings=False) if hasattr(piece, "model_dump") else piece
-    if isinstance(event, dict):
-        kind = str(event.get("type"))
-        if "choices" in event or "error" in (kind, *event) or kind.startswith("response."):
-            return event
+def _decoder_for(event: Any, piece: Any) -> type[Decoder[Any]]:
+    """The decoder of the format whose first event, or whole reply, this is."""
+    match event:
+        case {"choices": _}:
+            return ChatDecoder
+        case {"object": "response"}:
+            return ResponsesDecoder
+        case {"type": str(kind)} if kind.startswith("response."):
+            return ResponsesDecoder
+        case {"type": "message" | "message_start"}:
+            return MessagesDecoder
+        case {"type": "error"} | {"error": _}:
+            return ChatDecoder
     raise SetupError(
-        f"A source must give strings, Chunks or OpenAI-shaped events, not {type(piece).__name__}."
+        "A source must give strings, Chunks, or OpenAI's or Anthropic's replies or events, "
+        f"not {type(piece).__name__}."
     )

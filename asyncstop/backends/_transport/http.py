@@ -16,13 +16,15 @@ import msgspec
 from yarl import URL
 
 from asyncstop._wire.decoder import Decoder
-from asyncstop._wire.faults import TransientError, explain, header_secrets, quote, status_error
+from asyncstop._wire.faults import TransientError, header_secrets, quote, status_error
+from asyncstop._wire.messages.client import MESSAGES
+from asyncstop._wire.messages.request import split_system
 from asyncstop.backends._flow.limits import Limits, positive
 from asyncstop.backends._flow.retry import RETRIES
 from asyncstop.backends._transport.backend import EOF_TIMEOUT, USAGE_TIMEOUT, OpenAIBackend
 from asyncstop.backends._transport.timeouts import Progress, Watch
 from asyncstop.errors import AsyncstopError, SetupError, TraceError
-from asyncstop.sources import Chunk
+from asyncstop.sources import Chunk, DescribedSource, Messages, as_messages
 
 _WARY_REQUESTS = 100
 """How many requests get a new connection each after a hang-up.
@@ -115,6 +117,12 @@ class OpenAICompatible(OpenAIBackend):
     async def __aexit__(self, *exception: object) -> None:
         await self._leave_pool()
 
+    def messages(self, messages: Messages, **settings: Any) -> DescribedSource:
+        """Like `chat`, in Anthropic's Messages format. See `AnthropicClient.chat`."""
+        headers = {"anthropic-version": "2023-06-01"} | (settings.get("extra_headers") or {})
+        fields = split_system(as_messages(messages))
+        return self._source(MESSAGES, fields, settings | {"extra_headers": headers})
+
     def _secrets(self) -> Sequence[str]:
         return self._hidden
 
@@ -153,7 +161,7 @@ class OpenAICompatible(OpenAIBackend):
                     await pool.reusing.close()
 
     async def _stream(
-        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder
+        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder[Any]
     ) -> AsyncGenerator[Chunk]:
         async with self._post(path, body, headers) as (content, watch):
             finished = False
@@ -164,7 +172,7 @@ class OpenAICompatible(OpenAIBackend):
                         for chunk in chunks:
                             yield chunk
                         watch.tokens_arrived()
-                    if decoder.finish_reason and not finished:
+                    if decoder.finished and not finished:
                         finished = True
                         watch.allow(min(USAGE_TIMEOUT, self._idle_timeout))
                 if finished and not content.at_eof():
@@ -241,9 +249,9 @@ class OpenAICompatible(OpenAIBackend):
         self, response: aiohttp.ClientResponse, headers: Mapping[str, str]
     ) -> AsyncstopError:
         body = await _read_up_to(response, 2**16)
-        reason = response.headers.get("location", "").partition("?")[0] or explain(body)
+        reason = response.headers.get("location", "").partition("?")[0] or body
         secrets = [*self._hidden, *header_secrets(headers)]
-        return status_error(response.status, quote(reason, secrets), response.headers)
+        return status_error(response.status, reason, response.headers, secrets)
 
     def _unanswered(self, error: Exception, pool: _Pool) -> AsyncstopError:
         """The error for a request that got no response headers."""

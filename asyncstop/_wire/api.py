@@ -1,0 +1,45 @@
+"""What a backend needs to know about one of the APIs that it can call."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from asyncstop._wire.decoder import Decoder
+
+Json: TypeAlias = dict[str, Any]
+
+LIMIT_NAMES = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+"""What the formats call the limit on a reply's length."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Api:
+    """One API's requests and responses.
+
+    Attributes:
+        path: Its address, below a base URL that ends in ``/v1``.
+        translate: Rewrites whatever a request has in the chat format into this API's own, and
+            leaves the rest as it is.
+        ask_logprobs: The fields to add to a request for each token's top k logprobs.
+        decoder: Reads its responses.
+        takes_n: Whether it has `n`, `seed` and `stream_options`.
+    """
+
+    path: str
+    translate: Callable[[Json], Json]
+    ask_logprobs: Callable[[Json, int], Json]
+    decoder: type[Decoder[Any]]
+    takes_n: bool = False
+
+
+def token_limit(body: Mapping[str, Any]) -> int | None:
+    """The limit on a reply's length, under whichever name a request has it."""
+    limits = [limit for name in LIMIT_NAMES if type(limit := body.get(name)) is int and limit > 0]
+    return min(limits, default=None)
+
+
+def parts_of(content: Any) -> list[Any]:
+    """A chat message's content as a list of parts."""
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}] if content else []
+    return list(content or ())

@@ -1,0 +1,145 @@
+"""Asking for chat or legacy completions, and decoding them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from asyncstop._wire.api import Api, Json
+from asyncstop._wire.chat.events import ChatChoice, ChatEvent, ChatUsage, Delta, Part, PlainEvent
+from asyncstop._wire.decoder import Decoder
+from asyncstop._wire.events import PromptDetails
+from asyncstop._wire.reply import ReplyBuffer
+from asyncstop.sources import Chunk
+
+_decode_plain = msgspec.json.Decoder(PlainEvent).decode
+
+
+class ChatDecoder(Decoder[ChatEvent]):
+    """Decodes chat and legacy completions, in every dialect that servers are known to send."""
+
+    _parser = msgspec.json.Decoder(ChatEvent)
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._expect_plain = False
+        self._last_finished = 0
+        self._own_counts: dict[int, int | None] = {}
+
+    def _read_all(self, events: list[bytes]) -> None:
+        if self._expect_plain and (chunk := _plain_tokens(events)):
+            self._ready.append(chunk)
+            self.replies[0].tokens += chunk.count()
+            del events[: chunk.tokens]
+        if events:
+            super()._read_all(events)
+
+    def _read(self, event: ChatEvent) -> None:
+        if error := event.error or (event.x_groq and event.x_groq.error):
+            raise self._server_error(error)
+        if not event.choices and "error" in (event.type, event.object):
+            raise self._server_error({"message": event.message, "code": event.code})
+        for choice in event.choices or ():
+            if 0 <= (index := choice.index or 0) < self._n:
+                self._read_choice(choice, self._reply(index))
+        if usage := event.usage or (event.x_groq and event.x_groq.usage):
+            self._read_usage(usage)
+            self._expect_plain = False
+            if not event.choices:
+                self._own_counts[self._last_finished] = usage.completion_tokens
+
+    def _read_choice(self, choice: ChatChoice, reply: ReplyBuffer) -> None:
+        delta = choice.delta or choice.message
+        text, reasoning, unseen = _read_delta(delta, reply) if delta else ("", "", "")
+        _add_output(reply, choice, text or choice.text or "", reasoning, unseen)
+        if choice.finish_reason:
+            self._finish(reply, choice.finish_reason)
+            self._last_finished = reply.choice
+        self._expect_plain = bool(delta and choice.logprobs) and self._n == 1 and not self._tools
+
+    def _read_usage(self, usage: ChatUsage) -> None:
+        prompt = usage.prompt_tokens or usage.input_tokens
+        output = usage.completion_tokens or usage.output_tokens or 0
+        if prompt and usage.total_tokens:  # Only the total has Gemini's thinking tokens.
+            output = max(output, usage.total_tokens - prompt)
+        details = usage.prompt_tokens_details or PromptDetails()
+        read = usage.prompt_cache_hit_tokens or usage.cache_read_input_tokens
+        written = usage.cache_creation_input_tokens
+        self._count(
+            prompt, output, read or details.cached_tokens, written or details.cache_write_tokens
+        )
+
+    def _output_counts(self, replies: list[ReplyBuffer]) -> Sequence[int | None]:
+        # llama-server follows each choice with its own usage, where others send one total.
+        if len(self._own_counts) > 1:
+            return [self._own_counts.get(reply.choice) or None for reply in replies]
+        return super()._output_counts(replies)
+
+
+def _read_delta(delta: Delta, reply: ReplyBuffer) -> tuple[str, str, str]:
+    """A delta's text, its reasoning, and its tool arguments, which go to `reply`."""
+    text, reasoning, unseen = delta.content or "", "", ""
+    if isinstance(text, list):
+        text, reasoning = _text_of(text), "".join(_text_of(part.thinking) for part in text)
+    if delta.reasoning_content:
+        reasoning, reply.reasoning_field = delta.reasoning_content, "reasoning_content"
+    elif delta.reasoning:
+        reasoning, reply.reasoning_field = delta.reasoning, "reasoning"
+    if delta.refusal:
+        reply.refuse(unseen := delta.refusal)
+    for call in delta.tool_calls or ():
+        name, arguments = (f.name, f.arguments) if (f := call.function) else (None, None)
+        unseen += reply.add_call(call.index, call.id, name, arguments, call.extra_content) or " "
+    return text, reasoning, unseen
+
+
+def _text_of(parts: str | list[Part] | None) -> str:
+    return parts if isinstance(parts, str) else "".join(part.text or "" for part in parts or ())
+
+
+def _add_output(
+    reply: ReplyBuffer, choice: ChatChoice, text: str, reasoning: str, unseen: str
+) -> None:
+    """Add a choice's output to `reply`, with its logprobs in whichever shape they came."""
+    scores = choice.logprobs
+    if scores is None:
+        reply.add(text, reasoning, unseen)
+    elif isinstance(scores, float):  # Together.
+        reply.add(text, reasoning, unseen, [list((choice.top_logprobs or {}).values())], [scores])
+    elif tokens := (scores.reasoning_content or []) + (scores.content or []):
+        reply.add_scored(text, reasoning, unseen, tokens)
+    else:  # Legacy completions.
+        sampled = scores.token_logprobs or []
+        rows = [list((top or {}).values()) for top in scores.top_logprobs or ()]
+        reply.add(text, reasoning, unseen, rows or [[] for _ in sampled], sampled)
+
+
+def _plain_tokens(events: list[bytes]) -> Chunk | None:
+    """The leading events that are each one scored token and nothing else, as one chunk."""
+    text = reasoning = ""
+    rows, sampled = [], []
+    try:
+        for data in events:
+            (choice,) = _decode_plain(data).choices
+            delta, (token,) = choice.delta, choice.logprobs.content
+            text += delta.content or ""
+            reasoning += delta.reasoning_content or delta.reasoning or ""
+            rows.append([each.logprob for each in token.top_logprobs])
+            sampled.append(token.logprob)
+    except (ValueError, RecursionError):
+        pass  # The rest go the general way, which also reports any that are malformed.
+    return Chunk(text, rows, len(rows), reasoning, sampled) if rows else None
+
+
+def _ask_chat_logprobs(body: Json, k: int) -> Json:
+    if type(body.get("logprobs")) is int:  # Together takes a number for chat too.
+        return _ask_legacy_logprobs(body, k)
+    return {"logprobs": True, "top_logprobs": max(k, body.get("top_logprobs") or 0)}
+
+
+def _ask_legacy_logprobs(body: Json, k: int) -> Json:
+    return {"logprobs": max(k, body.get("logprobs") or 0)}
+
+
+CHAT = Api("chat/completions", dict, _ask_chat_logprobs, ChatDecoder, takes_n=True)
+COMPLETIONS = Api("completions", dict, _ask_legacy_logprobs, ChatDecoder, takes_n=True)

@@ -1,0 +1,178 @@
+"""One reply as a decoder gathers it, in whichever format it came."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from asyncstop._wire.events import Token
+from asyncstop._wire.tools import ToolCalls
+from asyncstop.errors import TraceError
+from asyncstop.sources import FAULTS, TRUNCATED, Chunk, estimate_tokens
+
+MAX_HELD_CHARACTERS = 16_000_000
+"""Text and tool arguments that wait here for the end of a turn escape the controller's limit."""
+
+WHOLE = ("stop", "tool_calls")
+"""The finish reasons of a reply that the model brought to its end."""
+
+_CALLS = {"tool_calls", "tool_call", "tool_use", "function_call"}
+_FILTERS = {"recitation", "blocklist", "prohibited_content", "spii", "guardrail_intervened"}
+_STOPS = re.compile(r"(?:^|_)(?:stop|stopped|eos|eot|end|complete|completed|finished)(?:_|$)")
+
+
+def finish_reason(said: object) -> str:
+    """A provider's finish reason as one of `WHOLE`, ``"length"`` or one of `FAULTS`.
+
+    A word that we do not know is a fault, since only a reply that is known to be whole may vote.
+    """
+    reason = str(said).partition(":")[0].strip().lower()  # Gemini: "content_filter: RECITATION".
+    if reason in TRUNCATED or reason == "stop_limit":
+        return "length"
+    if reason in FAULTS:
+        return reason
+    if reason in _FILTERS or "filter" in reason:
+        return "content_filter"
+    if reason in _CALLS:
+        return "tool_calls"
+    return "stop" if _STOPS.search(reason) else "error"
+
+
+class Draft(Chunk, frozen=True):
+    """A chunk of a reply that may yet call a tool. Its `text` is empty.
+
+    Attributes:
+        draft: The next part of the prose, for a reader that will not vote. If no call follows,
+            the last chunk has the whole of it again as its `text`.
+    """
+
+    draft: str = ""
+
+
+class ReplyBuffer:
+    """Joins the consecutive events of one choice into chunks.
+
+    Args:
+        choice: Which of the request's choices this is.
+        tools: Whether the model may call a tool. Its text is then held until the end, because
+            prose that turns out to precede a call must stay out of the vote.
+        ready: The list to which chunks are added.
+
+    Attributes:
+        reason: Why the reply ended, once the server has said.
+        tokens: Our own count of its output.
+        send_back: What the assistant's message must hold, beside its calls, on the next turn.
+        reasoning_field: The field of that message in which the server wants its reasoning.
+    """
+
+    def __init__(self, choice: int, tools: bool, ready: list[Chunk]) -> None:
+        self.choice = choice
+        self.reason: str | None = None
+        self.tokens = 0
+        self.calls = ToolCalls()
+        self.send_back: dict[str, Any] = {}
+        self.reasoning_field: str | None = None
+        self._ready = ready
+        self._tools = tools
+        self._prose: list[str] = []
+        self._thoughts: list[str] = []
+        self._refusal = ""
+        self._held_size = 0
+        # The chunk being gathered.
+        self._size = 0
+        self._text = self._reasoning = ""
+        self._rows: list[list[float | None]] = []
+        self._sampled: list[float | None] = []
+
+    def add_scored(self, text: str, reasoning: str, unseen: str, tokens: list[Token]) -> None:
+        """Like `add`, with the logprobs in the shape that OpenAI's formats share."""
+        rows = [[each.logprob for each in token.top_logprobs or ()] for token in tokens]
+        self.add(text, reasoning, unseen, rows, [token.logprob for token in tokens])
+
+    def add(
+        self,
+        text: str = "",
+        reasoning: str = "",
+        unseen: str = "",
+        rows: list[list[float | None]] | None = None,
+        sampled: list[float | None] | None = None,
+    ) -> None:
+        """Gather one event's output. `unseen` is output that counts but is not passed on."""
+        if rows:
+            tokens = len(rows)
+        elif size := len(text) + len(reasoning) + len(unseen):
+            tokens = 1 if size <= 16 else estimate_tokens(size)
+        else:
+            return
+        # Never merge scored with unscored, or reasoning with answer: the controller has to see
+        # a server that scores only one of the two.
+        if self._size and (bool(rows), not reasoning) != (bool(self._rows), not self._reasoning):
+            self.flush()
+        self._text += text
+        self._reasoning += reasoning
+        if rows:
+            self._rows += rows
+            self._sampled += sampled or ()
+        self._size += tokens
+        self.tokens += tokens
+
+    def add_call(
+        self, index: int | None, id: str | None, name: str | None, arguments: Any, extra: Any = None
+    ) -> str:
+        """Add a fragment of a tool call, and give its arguments as text."""
+        if not isinstance(arguments, str):
+            arguments = "" if arguments is None else msgspec.json.encode(arguments).decode()
+        self.hold(len(arguments) + 64 * bool(name))
+        self.calls.add(index, id, name, arguments, extra)
+        return str(arguments)
+
+    def refuse(self, text: str) -> None:
+        """Add to the model's refusal, which is held so that no reader takes it for an answer."""
+        self.hold(len(text))
+        self._refusal += text
+
+    def finish(self, said: str) -> None:
+        """Note a finish reason. Of several, one that says the reply is not whole stands."""
+        reason = finish_reason(said)
+        if not self.reason or reason not in WHOLE:
+            self.reason = reason
+
+    def hold(self, size: int) -> None:
+        """Count characters that are kept until the end of the turn."""
+        self._held_size += size
+        if self._held_size > MAX_HELD_CHARACTERS:
+            raise TraceError(f"The reply passed {MAX_HELD_CHARACTERS:,} characters")
+
+    def flush(self) -> None:
+        """Make a chunk of what has been gathered."""
+        if not self._size:
+            return
+        text, reasoning = self._text, self._reasoning
+        fields = (self._rows or None, self._size, reasoning, self._sampled or None)
+        self._size, self._text, self._reasoning, self._rows, self._sampled = 0, "", "", [], []
+        if self._tools:
+            self._ready.append(Draft("", *fields, choice=self.choice, draft=text))
+            self._prose.append(text)
+            self._thoughts.append(reasoning)
+            self.hold(len(text) + len(reasoning))
+        else:
+            self._ready.append(Chunk(text, *fields, choice=self.choice))
+
+    def ending(self) -> tuple[str, str, dict[str, Any] | None]:
+        """The last chunk's text, finish reason and payload.
+
+        Raises:
+            TraceError: The reply is incomplete, or has a malformed tool call.
+        """
+        if not self.reason:
+            raise TraceError("The stream ended with no finish reason, so the reply is incomplete")
+        prose = "".join(self._prose)
+        if self._refusal:
+            return prose + self._refusal, "refusal", None
+        if not self.calls or self.reason not in WHOLE:
+            return prose, self.reason, None
+        text, calls = self.calls.finish()
+        message = {"role": "assistant", "content": prose or None, "tool_calls": calls}
+        if self.reasoning_field and any(self._thoughts):
+            message[self.reasoning_field] = "".join(self._thoughts)
+        return text, "tool_calls", message | self.send_back
