@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from contextlib import aclosing
+from functools import partial
 
 import anyio
 import pytest
@@ -99,6 +100,18 @@ async def test_prompts_are_read_once_and_share_a_batch():
     assert passes.shapes == [(1, 5), (1, 7), (4, 1), (4, 1), (1, 1)]
 
 
+async def test_a_shared_start_is_read_once():
+    """Another prompt reuses the whole pieces that it shares, and leaves them as they were."""
+    model, start = tiny(), LETTERS * 5
+    prompts = [start + "one", start + "two", start[:256], start + "one"]
+    async with embed(model) as llm:
+        passes = Passes(model)
+        replies = [await read(llm.chat(prompt, max_tokens=2)) for prompt in prompts]
+    assert [width for _, width in passes.shapes] == [128, 128, 22, 1, 22, 1, 128, 1, 1]
+    for prompt, chunks in zip(prompts, replies, strict=True):
+        assert_plain(model, prompt, chunks)
+
+
 async def test_rows_are_freed_and_filled_at_the_next_step():
     """During a step two traces are cancelled and one arrives; the next step shows both."""
     model = tiny()
@@ -154,7 +167,7 @@ async def test_a_long_prompt_can_be_cancelled():
         await asyncio.wait([task])
         passes.release.set()
         await read(llm.chat("Hi", max_tokens=1))
-    assert passes.shapes == [(1, 256), (1, 2)]
+    assert passes.shapes == [(1, 128), (1, 2)]
 
 
 async def test_closing_ends_traces_and_the_thread():
@@ -256,12 +269,34 @@ async def test_a_folder(tmp_path):
     model = tiny()
     model.save_pretrained(tmp_path)
     letter_tokenizer().save_pretrained(tmp_path)
-    async with Embedded(tmp_path) as llm:
+    embedded = partial(Embedded, tmp_path, dtype="float32")
+    async with embedded() as llm:
         source = llm.chat("Hello", max_tokens=3)
         assert_plain(model, "Hello", await read(source))
-    assert Embedded(tmp_path).chat("Hello", max_tokens=3).info == source.info
+    assert embedded().chat("Hello", max_tokens=3).info == source.info
     tiny(intermediate_size=16).save_pretrained(tmp_path)
-    assert Embedded(tmp_path).chat("Hello", max_tokens=3).info != source.info
+    assert embedded().chat("Hello", max_tokens=3).info != source.info
+
+
+@pytest.mark.parametrize(
+    ("units", "options", "precision"),
+    [
+        (True, {"device": "cpu"}, "bfloat16-mixed"),
+        (False, {"device": "cpu"}, None),
+        (True, {"device": "cpu", "dtype": torch.float32}, None),
+        (True, {"device": "cpu", "dtype": "bfloat16"}, "bfloat16"),
+        (True, {"device": "cuda:1"}, "auto"),
+        (True, {"device": "cuda", "dtype": "float32"}, "float32"),
+    ],
+)
+def test_precision_and_saturation(units, options, precision, tmp_path, monkeypatch):
+    """Precisions that give other traces have other identities, and only a CPU is saturated."""
+    monkeypatch.setattr("asyncstop.backends._embedded.placement.has_bfloat16_units", lambda: units)
+    llm = Embedded(tmp_path, **options)
+    info = llm.chat("Hello", max_completion_tokens=7).info
+    assert (info.identity["dtype"], info.max_tokens) == (precision, 7)
+    assert info.profile is llm.chat("Another").info.profile
+    assert info.profile.saturated == (options["device"] == "cpu")
 
 
 def test_identity():
@@ -272,6 +307,7 @@ def test_identity():
     assert info.greedy
     assert json.loads(json.dumps(info.identity))["revision"] == "epoch-3"
     assert embed(model, revision="epoch-3").chat("Hello", temperature=0, stop=None).info == info
+    assert llm.chat("Hello", top_p=0.001).info.greedy
     assert not llm.chat("Hello").info.greedy
     assert llm.chat("Hello").info.identity != info.identity
     assert embed(model).chat("Hello").info.identity != embed(model).chat("Hello").info.identity
@@ -326,3 +362,5 @@ def test_wrong_arguments():
         Embedded(tiny())
     with pytest.raises(ValueError, match="device='cpu'"):
         embed(device="cpu")
+    with pytest.raises(ValueError, match="'gpu'"):
+        Embedded(".", device="gpu").chat("Hello")

@@ -1,6 +1,7 @@
 """Batched decoding against a plain forward pass, on tiny models of many architectures."""
 
 import string
+from random import Random
 
 import pytest
 
@@ -13,11 +14,15 @@ tokenizers = pytest.importorskip("tokenizers")
 
 from asyncstop.backends._embedded.decoder import Decoder, sample  # noqa: E402
 from asyncstop.backends._embedded.model import load  # noqa: E402
+from asyncstop.backends._embedded.packing import has_bfloat16_units  # noqa: E402
+from asyncstop.backends._embedded.placement import MIXED, choose_placement  # noqa: E402
 
 LETTERS = string.ascii_letters + " :\n"
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
 ATTENTION = SMALL | {"intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
 MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "v_head_dim": 8}
 LONG_ROPE = {
     "rope_type": "longrope",
     "original_max_position_embeddings": 24,
@@ -28,6 +33,9 @@ LONG_ROPE = {
 ARCHITECTURES = {
     "llama": (ATTENTION, True),
     "gpt2": ({"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2}, True),
+    "qwen2": (ATTENTION, True),
+    "qwen3_moe": (ATTENTION | EXPERTS, True),
+    "deepseek_v3": (ATTENTION | LATENT, True),
     "mistral": (ATTENTION | {"sliding_window": 8}, True),
     "gemma3_text": (
         ATTENTION
@@ -65,7 +73,7 @@ def tiny(kind="llama", **settings):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-def assert_plain(model, prompt, chunks, *, at=None):
+def assert_plain(model, prompt, chunks, *, at=None, tolerance=1e-3):
     """Check the logprobs of `chunks` against passes over the whole text, with no cache."""
     ids = [LETTERS.index(c) for c in prompt + "".join(chunk.text for chunk in chunks)]
     assert len(ids) == len(prompt) + len(chunks)
@@ -73,8 +81,10 @@ def assert_plain(model, prompt, chunks, *, at=None):
         end = len(prompt) + step
         with torch.no_grad():
             plain = model(torch.tensor([ids[:end]]), use_cache=False).logits[0, -1].log_softmax(-1)
-        assert chunks[step].logprobs == pytest.approx([plain[ids[end]].item()], abs=1e-3)
-        assert chunks[step].top_logprobs[0] == pytest.approx(plain.topk(5)[0].tolist(), abs=1e-3)
+        assert chunks[step].logprobs == pytest.approx([plain[ids[end]].item()], abs=tolerance)
+        assert chunks[step].top_logprobs[0] == pytest.approx(
+            plain.topk(5)[0].tolist(), abs=tolerance
+        )
 
 
 class Inbox(Mailbox):
@@ -93,9 +103,13 @@ def admit(decoder, text, seed, max_tokens):
     return text, row.mailbox
 
 
-def come_and_go(model):
+def from_folder(model, folder, precision):
+    model.save_pretrained(folder)
+    return load(str(folder), letter_tokenizer(), None, choose_placement("cpu", precision))
+
+
+def come_and_go(model, network, tolerance=1e-3):
     """Decode traces that join and leave at different steps, and check every token."""
-    network = load(model, letter_tokenizer(), None, None, None)
     decoder = Decoder(network)
     short, long = "Hi", "A prompt that is wider"
     arrivals = {
@@ -113,21 +127,51 @@ def come_and_go(model):
     assert not decoder.busy
     assert [len(inbox.items) for _, inbox in traces] == [14, 5, 10, 6, 9, 4], traces[0][1].items
     for text, inbox in traces:
-        assert_plain(model, text, inbox.items)
-    return network
+        assert_plain(model, text, inbox.items, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_logprobs_match_a_plain_forward_pass(kind):
     """Whoever joins or leaves, logprobs are the raw ones, before temperature and filtering."""
-    assert come_and_go(tiny(kind)).pads == ARCHITECTURES[kind][1]
+    model = tiny(kind)
+    network = load(model, letter_tokenizer(), None, None)
+    come_and_go(model, network)
+    assert network.pads == ARCHITECTURES[kind][1]
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("float32", 1e-3), *[(MIXED, 0.2)] * has_bfloat16_units()]
+)
+def test_a_model_that_is_tuned_for_the_cpu(kind, precision, tolerance, tmp_path):
+    """Packed weights and shared prompts change nothing but the rounding."""
+    model = tiny(kind)
+    network = from_folder(model, tmp_path, precision)
+    come_and_go(model, network, tolerance)
+    assert network.shares_prompts == (kind in ("llama", "gpt2", "qwen2", "qwen3_moe"))
+
+
+@pytest.mark.parametrize("precision", ["float32", *[MIXED, "bfloat16"] * has_bfloat16_units()])
+def test_company_changes_no_digit(precision, tmp_path):
+    """A trace has exactly the same logprobs alone as among others that come and go."""
+    decoder = Decoder(from_folder(tiny(), tmp_path, precision))
+    _, alone = admit(decoder, "Hello", 0, 70)
+    while decoder.busy:
+        decoder.step()
+    for seed in range(1, 9):
+        admit(decoder, "Hello" if seed % 3 else "A wider prompt", seed, 5 * seed)
+        decoder.step()
+    _, in_company = admit(decoder, "Hello", 0, 70)
+    while decoder.busy:
+        decoder.step()
+    assert in_company.items == alone.items
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_long_prompts_and_replies(kind):
     """A prompt that is read in pieces, and a reply that outgrows the spare room, stay right."""
     model = tiny(kind)
-    decoder = Decoder(load(model, letter_tokenizer(), None, None, None))
+    decoder = Decoder(load(model, letter_tokenizer(), None, None))
     traces = [admit(decoder, text, 0, 70) for text in (LETTERS * 10, "Hi")]
     while decoder.busy:
         decoder.step()
@@ -150,7 +194,7 @@ def test_long_prompts_and_replies(kind):
 def test_sampling_distribution(settings, shares):
     """Tokens are drawn as often as temperature, top-k and top-p say, and filtered ones never."""
     logprobs = torch.tensor([0.5, 0.3, 0.15, 0.05]).log()
-    random = torch.Generator().manual_seed(0)
+    random = Random(0)
     draws = [sample(logprobs, Settings(**settings), random) for _ in range(2000)]
     assert [draws.count(token) / 2000 for token in range(4)] == pytest.approx(shares, abs=0.03)
     assert set(draws) == {token for token in range(4) if shares[token]}

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from statistics import fmean
 
 import pytest
 
@@ -26,7 +27,7 @@ async def test_greedy_replies_match_generate():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     prompts = ["What is the capital of France?", "Repeat these characters exactly: 🙂 日本語 🎉"]
-    async with Embedded(MODEL) as llm:
+    async with Embedded(MODEL, dtype="float32") as llm:
         sources = [llm.chat(prompt, temperature=0, max_tokens=24) for prompt in prompts]
         replies = await asyncio.gather(*map(read, sources))
     assert re.fullmatch("[0-9a-f]{40}", sources[0].info.identity["revision"])
@@ -47,6 +48,22 @@ async def test_greedy_replies_match_generate():
         plain = model(ids).logits[0, size - 1 : -1].log_softmax(-1).topk(20).values.tolist()
         for chunk, row in zip(chunks, plain, strict=True):
             assert chunk.top_logprobs[0] == pytest.approx(row, abs=1e-3)
+
+
+async def test_the_default_precision_tracks_float32_whatever_the_batch():
+    """Confidences stay within rounding of float32's, and a seed's own do not change at all."""
+    question = "Why is the sky blue?"
+    async with Embedded(MODEL, device="cpu") as llm:
+        source, other = (llm.chat(text, max_tokens=16) for text in (question, "Hello there!"))
+        alone = await read(source)
+        together = await asyncio.gather(read(other), *(read(source, seed) for seed in range(5)))
+        default = await read(llm.chat(question, temperature=0, max_tokens=8))
+    assert together[1] == alone
+    async with Embedded(MODEL, device="cpu", dtype="float32") as llm:
+        exact = await read(llm.chat(question, temperature=0, max_tokens=8))
+    assert [chunk.text for chunk in default] == [chunk.text for chunk in exact]
+    for ours, theirs in zip(default, exact, strict=True):
+        assert fmean(ours.top_logprobs[0]) == pytest.approx(fmean(theirs.top_logprobs[0]), rel=0.03)
 
 
 async def test_a_wrong_revision():

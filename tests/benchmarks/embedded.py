@@ -1,12 +1,15 @@
 """Useful tokens a second: `Embedded` against `model.generate(num_return_sequences=16)`.
 
-Both sides use the same loaded weights, prompt and sampling settings, and take turns. A useful
-token is one up to and including a reply's end token; padding after it is not.
+Every side has the same model, prompt and sampling settings, and they take turns. A useful token is
+one up to and including a reply's end token; padding after it is not. With ``--threads 1`` the clock
+is CPU time, which other programs disturb less.
 """
 
 import argparse
 import asyncio
 import time
+from collections import Counter
+from functools import partial
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -60,40 +63,50 @@ def with_generate(model, tokenizer, messages):
     return sum(reply.index(end) + 1 if end in reply else len(reply) for reply in replies)
 
 
-def with_embedded(model, tokenizer, messages):
+def with_embedded(llm, messages):
     async def count(source, seed):
         return sum([chunk.tokens async for chunk in source(TraceRequest(seed, seed, 20))])
 
     async def run():
-        async with Embedded(model, tokenizer=tokenizer) as llm:
-            source = llm.chat(messages, max_tokens=MAX_TOKENS, **SAMPLING)
-            return sum(await asyncio.gather(*(count(source, seed) for seed in range(SAMPLES))))
+        source = llm.chat(messages, max_tokens=MAX_TOKENS, **SAMPLING)
+        return sum(await asyncio.gather(*(count(source, seed) for seed in range(SAMPLES))))
 
     return asyncio.run(run())
+
+
+def loaded_sides(name):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    for dtype in ("float32", "bfloat16"):
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        model.generate(**tokenizer("Warm up", return_tensors="pt"), max_new_tokens=2)
+        yield f"generate, {dtype}", partial(with_generate, model, tokenizer)
+    for dtype in ("float32", None):
+        llm = Embedded(name, device="cpu", dtype=dtype)
+        asyncio.run(llm.__aenter__())
+        yield f"Embedded, {dtype or 'default'}", partial(with_embedded, llm)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     options = parser.parse_args()
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
-    model.generate(**tokenizer("Warm up", return_tensors="pt"), max_new_tokens=2)
+    torch.set_num_threads(options.threads)
+    clock = time.process_time if options.threads == 1 else time.perf_counter
+    sides = dict(loaded_sides(options.model))
     torch.manual_seed(0)
 
-    tokens = dict.fromkeys([with_generate, with_embedded], 0)
-    seconds = dict.fromkeys(tokens, 0.0)
+    tokens, seconds = Counter(), Counter()
     for question in QUESTIONS:
-        for side in tokens:
-            start = time.perf_counter()
-            tokens[side] += side(model, tokenizer, few_shot(question))
-            seconds[side] += time.perf_counter() - start
-    rate = {side: tokens[side] / seconds[side] for side in tokens}
-    print(f"{options.model}, {options.dtype}, {torch.get_num_threads()} threads")
-    for side in tokens:
-        print(f"{side.__name__}: {tokens[side]} tokens, {seconds[side]:.1f} s, {rate[side]:.1f}/s")
-    print(f"ratio: {rate[with_embedded] / rate[with_generate]:.2f} (target: 1.5)")
+        for name, side in sides.items():
+            start = clock()
+            tokens[name] += side(few_shot(question))
+            seconds[name] += clock() - start
+    rates = {name: tokens[name] / seconds[name] for name in sides}
+    print(f"{options.model}, {options.threads} threads")
+    for name, rate in rates.items():
+        ratio = rate / rates["generate, float32"]
+        print(f"{name:<20}{tokens[name]:6} tokens{rate:7.1f} a second{ratio:6.2f} times")
 
 
 if __name__ == "__main__":

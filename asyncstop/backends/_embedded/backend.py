@@ -1,11 +1,11 @@
-"""A model in this process, through Transformers. The `_batch_*` modules do the decoding."""
+"""A model in this process, through Transformers."""
 
 import dataclasses
 import hashlib
 import os
 import uuid
 from collections.abc import AsyncIterator
-from functools import partial
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -18,14 +18,17 @@ from asyncstop.sources import (
     Chunk,
     DescribedSource,
     Messages,
+    Profile,
     SourceInfo,
     TraceRequest,
     as_messages,
     estimate_tokens,
+    is_greedy,
 )
 
 if TYPE_CHECKING:
     from asyncstop.backends._embedded.decoder import Decoder
+    from asyncstop.backends._embedded.placement import Placement
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -46,7 +49,8 @@ class Embedded:
             weights, without which cached replies are not shared with another `Embedded`.
         tokenizer: A name, a folder or a loaded tokenizer. By default, the model's own.
         device: By default ``"cuda"`` if there is one, else ``"cpu"``.
-        dtype: By default float32 on a CPU, and the checkpoint's own elsewhere.
+        dtype: By default the checkpoint's own on a GPU, and float32 on a CPU. A CPU with bfloat16
+            units then uses them for the linear layers, unless you ask for ``"float32"``.
         max_batch: The most traces that are decoded at once. The rest wait their turn.
 
     Attributes:
@@ -96,6 +100,7 @@ class Embedded:
         self._device = device
         self._dtype = dtype
         self._max_batch = max_batch
+        self._profile = Profile()
         self._engine = Engine(self._load, max_batch)
 
     def __repr__(self) -> str:
@@ -119,7 +124,8 @@ class Embedded:
     def chat(self, messages: Messages, **settings: Any) -> DescribedSource:
         """A source of replies to `messages`. A setting of None means its default.
 
-        Before the model is loaded, the first call blocks to look up its revision on the Hub.
+        Before the model is loaded, the first call blocks to import torch and to look up the
+        revision on the Hub.
 
         Args:
             messages: A user's message, or a conversation in OpenAI's format with text only.
@@ -142,19 +148,25 @@ class Embedded:
                 f"it takes {', '.join(known)}"
             )
         prompt = Prompt([_as_text(turn) for turn in as_messages(messages)], Settings(**settings))
+        revision, placement = self._resolve(), self._placement
+        self._profile.saturated = (
+            placement.on_cpu if placement else self._given.device.type == "cpu"
+        )
         info = SourceInfo(
             model=self.model,
-            greedy=prompt.settings.temperature == 0 or prompt.settings.top_k == 1,
+            greedy=is_greedy(settings),
             prompt_tokens=estimate_tokens(sum(len(turn["content"]) for turn in prompt.messages)),
             identity={
                 "backend": "embedded",
                 "model": self.model,
-                "revision": self._resolve(),
+                "revision": revision,
                 "tokenizer": getattr(self._tokenizer, "name_or_path", self._tokenizer),
-                "dtype": self._dtype and str(self._dtype).removeprefix("torch."),
+                "dtype": placement and placement.identity,
                 "messages": prompt.messages,
                 "settings": dataclasses.asdict(prompt.settings),
             },
+            max_tokens=prompt.settings.max_tokens,
+            profile=self._profile,
         )
         return DescribedSource(partial(self._stream, prompt), info)
 
@@ -171,6 +183,13 @@ class Embedded:
                     return
         finally:
             row.mailbox.closed = True
+
+    @cached_property
+    def _placement(self) -> "Placement | None":
+        """None for a loaded model, which stays as it is."""
+        from asyncstop.backends._embedded.placement import choose_placement
+
+        return choose_placement(self._device, self._dtype) if isinstance(self._given, str) else None
 
     def _resolve(self) -> str:
         """What names these exact weights: a commit, or a digest of a folder's listing."""
@@ -201,7 +220,7 @@ class Embedded:
             if commit and not Path(self.model).is_dir():
                 download(self.model, commit)
             with holding_exit():
-                network = load(self._given, self._tokenizer, commit, self._device, self._dtype)
+                network = load(self._given, self._tokenizer, commit, self._placement)
             return Decoder(network)
         except Exception as error:
             raise SetupError(f"could not load {self.model!r}: {_gist(error)}") from error

@@ -1,8 +1,9 @@
-"""The two ways in which traces share a forward pass.
+"""The ways in which traces share a forward pass.
 
 Most models keep one key and value for each token. Their rows can be padded on the left to a common
-width, so a `PaddedBatch` takes any prompt at any step. Other models keep state that cannot be
-padded; a `Cohort` holds traces that began the same prompt at the same step, and so stay level.
+width, so a `PaddedBatch` takes any prompt at any step. A `ReplyBatch` does the same with no copy of
+the prompt in each row. Other models keep state that cannot be padded; a `Cohort` holds traces that
+began the same prompt at the same step, and so stay level.
 """
 
 import copy
@@ -13,7 +14,8 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from asyncstop.backends._embedded.model import Network
+from asyncstop.backends._embedded.attention import SharedPrompts
+from asyncstop.backends._embedded.model import Network, first_tokens
 
 SPARE = 64
 """How many tokens a padded batch can grow by before its cache is copied."""
@@ -37,8 +39,10 @@ class PaddedBatch:
 
     def regroup(self, keep: list[int], joining: Sequence[Prefill], rows: list[list[int]]) -> None:
         """Keep the rows at these places and add one for each prefill, which gives `rows`."""
-        width = max(map(len, rows)) - 1
-        parts = [(self._cache, row) for row in keep] + [(new.cache, 0) for new in joining]
+        self._restack(keep, [new.cache for new in joining], max(map(len, rows)) - 1)
+
+    def _restack(self, keep: list[int], joining: list[Any], width: int) -> None:
+        parts = [(self._cache, row) for row in keep] + [(cache, 0) for cache in joining]
         cache = self._cache or DynamicCache()
         layers: list[Any] = cache.layers if self._cache else list(parts[0][0].layers)
         # A layer at a time, so that the old and the new cache are never both held whole.
@@ -68,6 +72,31 @@ class PaddedBatch:
         return logprobs
 
 
+class ReplyBatch(PaddedBatch):
+    """A padded batch of the replies alone. Attention reads each prompt from its prefill."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network)
+        self._prefills: list[Prefill] = []
+
+    def regroup(self, keep: list[int], joining: Sequence[Prefill], rows: list[list[int]]) -> None:
+        self._prefills = [*(self._prefills[at] for at in keep), *joining]
+        empty = {new: first_tokens(new.cache, 0) for new in set(joining)}
+        self._restack(keep, [empty[new] for new in joining], max(self._lengths(rows)) - 1)
+
+    def step(self, rows: list[list[int]]) -> torch.Tensor:
+        logprobs, _ = self._network.forward(
+            [row[-1:] for row in rows],
+            self._cache,
+            SharedPrompts([prefill.cache for prefill in self._prefills], self._lengths(rows)),
+            position_ids=[[len(row) - 1] for row in rows],
+        )
+        return logprobs
+
+    def _lengths(self, rows: list[list[int]]) -> list[int]:
+        return [len(row) - own.length for row, own in zip(rows, self._prefills, strict=True)]
+
+
 class Cohort:
     """Rows of one length, in the model's own cache or, if it has none, read afresh each step."""
 
@@ -92,6 +121,13 @@ class Cohort:
             place = {"position_ids": [[read]] * len(rows)} if self._network.takes_positions else {}
             logprobs, self._cache = self._network.forward(last, self._cache, **place)
         return logprobs
+
+
+def new_batch(network: Network) -> PaddedBatch | Cohort:
+    """An empty batch of the kind that shares the most on `network`."""
+    if network.shares_prompts:
+        return ReplyBatch(network)
+    return PaddedBatch(network) if network.pads else Cohort(network)
 
 
 class _RoomyLayer(DynamicLayer):

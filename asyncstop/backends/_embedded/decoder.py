@@ -4,17 +4,19 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
+from random import Random
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 
-from asyncstop.backends._embedded.cache import Cohort, PaddedBatch, Prefill
-from asyncstop.backends._embedded.model import Network
+from asyncstop.backends._embedded.cache import Cohort, PaddedBatch, Prefill, new_batch
+from asyncstop.backends._embedded.model import Network, first_tokens
 from asyncstop.backends._embedded.rows import Reply, Row, Settings
 from asyncstop.errors import SetupError, TraceError
 from asyncstop.sources import Chunk
 
-PIECE = 256
+PIECE = 128
 """How many tokens of a prompt are read at a time, with a chance to cancel in between."""
 
 
@@ -29,7 +31,7 @@ class _Trace:
         self._ends = network.ends
         self._limit = min(network.context, len(self.ids) + (self._settings.max_tokens or math.inf))
         self._reply = Reply(network.decode, self._settings.stop)
-        self._random = torch.Generator(prefill.logprobs.device).manual_seed(row.request.seed)
+        self._random = Random(row.request.seed)
 
     def advance(self, logprobs: torch.Tensor) -> None:
         """Sample a token from `logprobs` and send it."""
@@ -122,9 +124,10 @@ class Decoder:
         self._groups = [group for group in self._groups if group.members]
 
     def _read(self, row: Row) -> Prefill | None:
-        ids, cache = row.prompt.ids, None
+        ids = row.prompt.ids
+        known, cache = self._known_start(ids)
         piece = PIECE if self._network.pads else len(ids)
-        for start in range(0, len(ids), piece):
+        for start in range(known, len(ids), piece):
             if row.mailbox.closed:
                 return None
             logprobs, cache = self._network.forward([ids[start : start + piece]], cache)
@@ -132,16 +135,26 @@ class Decoder:
         self._recent.append(prefill)
         return prefill
 
+    def _known_start(self, ids: tuple[int, ...]) -> tuple[int, Any]:
+        """How many of `ids` an earlier prompt began with too, and their cache.
+
+        Only whole pieces count, so the numbers are those of reading the prompt afresh.
+        """
+        known, cache = 0, None
+        for other, prefill in self._prefills.items() if self._network.keeps_all else ():
+            while (end := known + PIECE) < len(ids) and ids[:end] == other[:end]:
+                known, cache = end, prefill.cache
+        return known, None if cache is None else first_tokens(cache, known)
+
     def _group_for(self, prefill: Prefill) -> _Group:
-        pads = self._network.pads
         for group in self._groups:
-            if pads or (group.joining and group.joining[0].prefill is prefill):
+            if self._network.pads or (group.joining and group.joining[0].prefill is prefill):
                 return group
-        self._groups.append(_Group((PaddedBatch if pads else Cohort)(self._network)))
+        self._groups.append(_Group(new_batch(self._network)))
         return self._groups[-1]
 
 
-def sample(logprobs: torch.Tensor, settings: Settings, random: torch.Generator) -> int:
+def sample(logprobs: torch.Tensor, settings: Settings, random: Random) -> int:
     """Draw a token after temperature, then top-k, then top-p."""
     if settings.temperature < 1e-6:
         return int(logprobs.argmax())
@@ -149,10 +162,13 @@ def sample(logprobs: torch.Tensor, settings: Settings, random: torch.Generator) 
     if 0 < settings.top_k < len(scores):
         scores[scores < scores.topk(settings.top_k).values[-1]] = -math.inf
     chances = scores.softmax(-1)
+    # Tokens this unlikely cannot fill the tail between them, so what follows can skip them.
+    (tokens,) = (chances > (1 - settings.top_p) / (2 * len(chances))).nonzero(as_tuple=True)
+    chances = chances[tokens]
     if settings.top_p < 1:
-        # Tokens this unlikely cannot fill the tail between them, so the sort can skip them.
-        likely = chances[chances >= (1 - settings.top_p) / (2 * len(chances))]
-        likely = likely.sort(descending=True).values
+        likely = chances.sort(descending=True).values
         last = int((likely.cumsum(0)[:-1] < settings.top_p).sum())
         chances[chances < likely[last]] = 0
-    return int(torch.multinomial(chances, 1, generator=random))
+    # One draw against the running total, where `torch.multinomial` draws once for every token.
+    totals = chances.cumsum(0)
+    return int(tokens[torch.searchsorted(totals, totals[-1] * (1 - random.random()))])

@@ -14,8 +14,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.utils.hub import cached_file
 
+from asyncstop.backends._embedded import attention, packing
+from asyncstop.backends._embedded.placement import MIXED, Placement
 from asyncstop.backends._embedded.rows import Prompt
 from asyncstop.errors import SetupError
+
+_PROBE = [3, 4, 5, 6]
+"""Tokens that any vocabulary has, for finding out how a model behaves."""
 
 
 def download(name: str, commit: str) -> None:
@@ -26,27 +31,43 @@ def download(name: str, commit: str) -> None:
             fetch(shard)
 
 
-def load(model: Any, tokenizer: Any, revision: str | None, device: Any, dtype: Any) -> "Network":
-    """Load whichever of `model` and `tokenizer` is a name or a folder."""
+def load(
+    model: Any, tokenizer: Any, revision: str | None, placement: Placement | None
+) -> "Network":
+    """Load whichever of `model` and `tokenizer` is a name or a folder.
+
+    `placement` is None for a model that is loaded already.
+    """
     # Left unset, trust_remote_code asks on the terminal.
     if tokenizer is None:
         name = model if isinstance(model, str) else model.name_or_path
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     elif isinstance(tokenizer, str):
         tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
-    if isinstance(model, str):
-        device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        # In half precision, rounding varies enough with the batch to change a seeded trace.
-        dtype = dtype or (torch.float32 if device.type == "cpu" else "auto")
+    splits_attention = False
+    if placement:
+        dtype = "auto" if placement.precision == MIXED else placement.precision
         model = AutoModelForCausalLM.from_pretrained(
             model, revision=revision, dtype=dtype, trust_remote_code=False
         )
-        model.to(device)
+        model.to(placement.device)
+        if placement.on_cpu:
+            (packing.pack_mixed if placement.precision == MIXED else packing.pack)(model)
+            splits_attention = attention.install(model)
     elif any(module.training for module in model.modules()):
         # Dropout must be off, and the model is the user's: switch a twin that shares its weights.
         weights = itertools.chain(model.parameters(), model.buffers())
         model = copy.deepcopy(model, {id(tensor): tensor for tensor in weights}).eval()
-    return Network(model, tokenizer)
+    return Network(model, tokenizer, splits_attention)
+
+
+def first_tokens(cache: Any, count: int) -> Any:
+    """A view of the start of `cache`, which can be extended without changing it."""
+    view = copy.copy(cache)
+    view.layers = [copy.copy(layer) for layer in cache.layers]
+    for layer in view.layers:
+        layer.keys, layer.values = layer.keys[..., :count, :], layer.values[..., :count, :]
+    return view
 
 
 class Network:
@@ -58,9 +79,11 @@ class Network:
         rescales_at: The length past which LongRoPE encodes every position anew, or None.
         takes_positions: Whether the model can be told each token's position, from 0.
         pads: Whether rows of different lengths can share a batch, padded on the left.
+        keeps_all: Whether it pads, and every layer keeps every token, so a cache can be cut short.
+        shares_prompts: Whether it takes ``shared_prompts``, so rows need no copy of their prompt.
     """
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any, splits_attention: bool) -> None:
         self._model = model
         self._tokenizer = tokenizer
         self.device: torch.device = model.device
@@ -80,9 +103,9 @@ class Network:
             self.rescales_at = rope["original_max_position_embeddings"]
 
         # Some models number their tokens from 2, and so must be left to number them.
-        plain, cache = self.forward([[3, 4]], None)
+        plain, cache = self.forward([_PROBE], None)
         self.takes_positions = "position_ids" in self._accepts and plain.allclose(
-            self.forward([[3, 4]], None, position_ids=[[0, 1]])[0], atol=0.01
+            self.forward([_PROBE], None, position_ids=[range(len(_PROBE))])[0], atol=0.01
         )
         self.pads = (
             self.takes_positions
@@ -95,13 +118,39 @@ class Network:
             and self.rescales_at is None
             and not getattr(config, "attention_chunk_size", None)
         )
+        self.keeps_all = self.pads and not any(layer.is_sliding for layer in cache.layers)
+        self.shares_prompts = splits_attention and self.keeps_all and self._can_share(plain, cache)
+
+    def _can_share(self, plain: torch.Tensor, cache: Any) -> bool:
+        """Try it, since some models rework their keys between the cache and the attention."""
+        *prompt, last = _PROBE
+        shared = attention.SharedPrompts([first_tokens(cache, len(prompt))], [1])
+        try:
+            split, _ = self.forward(
+                [[last]],
+                first_tokens(cache, 0),
+                position_ids=[[len(prompt)]],
+                shared_prompts=shared,
+            )
+        except Exception:
+            return False
+        # Half precision alone moves a logprob by a few hundredths.
+        return bool((split - plain).abs().mean() < 0.1 * plain.std())
 
     @torch.inference_mode()
-    def forward(self, ids: Any, cache: Any, **inputs: Any) -> tuple[torch.Tensor, Any]:
+    def forward(
+        self,
+        ids: Any,
+        cache: Any,
+        shared_prompts: attention.SharedPrompts | None = None,
+        **inputs: Any,
+    ) -> tuple[torch.Tensor, Any]:
         """Each row's next-token logprobs, and the cache if it is of a kind that we can use."""
         inputs = {name: torch.as_tensor(rows, device=self.device) for name, rows in inputs.items()}
         if cache is not None:
             inputs[self._cache_name] = cache
+        if shared_prompts:
+            inputs["shared_prompts"] = shared_prompts
         if "logits_to_keep" in self._accepts:
             inputs["logits_to_keep"] = 1
         ids = torch.tensor(ids, device=self.device)
