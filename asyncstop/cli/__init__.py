@@ -1,5 +1,6 @@
 """The ``asyncstop`` command."""
 
+import os
 from importlib import import_module
 from typing import Any
 
@@ -56,3 +57,6 @@ class _Commands(click.Group):
 @click.version_option(package_name="asyncstop")
 def main() -> None:
     """Ask a model many times, stop as soon as the vote is settled, and abstain when unsure."""
+    # torch's threads spin for milliseconds while they wait for each other. If another program has
+    # one of their cores, that makes the embedded model many times slower.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")

@@ -109,7 +109,7 @@ async def test_a_shared_start_is_read_once():
         replies = [await read(llm.chat(prompt, max_tokens=2)) for prompt in prompts]
     assert [width for _, width in passes.shapes] == [128, 128, 22, 1, 22, 1, 128, 1, 1]
     for prompt, chunks in zip(prompts, replies, strict=True):
-        assert_plain(model, prompt, chunks)
+        assert_plain(tiny(), prompt, chunks)
 
 
 async def test_rows_are_freed_and_filled_at_the_next_step():

@@ -50,7 +50,12 @@ ARCHITECTURES = {
     "bloom": (SMALL | {"n_head": 4}, False),
     "lfm2": (ATTENTION | {"layer_types": ["conv", "full_attention"]}, False),
     "bamba": (ATTENTION | MAMBA_2 | {"attn_layer_indices": [1]}, False),
-    "minimax": (ATTENTION | {"layer_types": ["linear_attention", "full_attention"]}, False),
+    "minimax": (
+        ATTENTION
+        | {"num_local_experts": 2}
+        | {"layer_types": ["linear_attention", "full_attention"]},
+        False,
+    ),
     "roberta": (SMALL | {"num_attention_heads": 4, "is_decoder": True, "pad_token_id": 51}, False),
     "mamba": (SMALL | {"state_size": 4}, False),
     "openai-gpt": ({"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2}, False),

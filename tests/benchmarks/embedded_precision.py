@@ -30,7 +30,7 @@ async def replies(model, dtype, questions):
 
 async def is_right(chunks, gold):
     answer = Number()("".join(chunk.text for chunk in chunks))
-    return answer is not None and await same_answer(answer, gold, Number())
+    return await same_answer(Number(), answer, gold)
 
 
 def confidence(chunk):

@@ -51,7 +51,7 @@ def load(
             model, revision=revision, dtype=dtype, trust_remote_code=False
         )
         model.to(placement.device)
-        if placement.on_cpu:
+        if placement.on_cpu and not getattr(model, "is_quantized", False):
             (packing.pack_mixed if placement.precision == MIXED else packing.pack)(model)
             splits_attention = attention.install(model)
     elif any(module.training for module in model.modules()):
