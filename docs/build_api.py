@@ -27,6 +27,7 @@ MODULES = [
     "asyncstop.integrations.langchain",
     "asyncstop.integrations.agents",
     "asyncstop.integrations.otel",
+    "asyncstop.integrations.transformers",
     "asyncstop.gateway",
     "asyncstop.testing",
 ]

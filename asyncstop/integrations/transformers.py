@@ -1,0 +1,106 @@
+"""DeepConf inside your own ``model.generate`` call. It needs the ``embedded`` extra."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from transformers import EosTokenCriteria, LogitsProcessorList, StoppingCriteriaList
+
+from asyncstop._confidence import SlidingMean, token_confidence
+from asyncstop.rules import DeepConf
+
+__all__ = ["DropUnconfident"]
+
+
+class DropUnconfident:
+    """Pass this as ``custom_generate=``, to end each row where its confidence falls too low.
+
+    Transformers' own loop still does the sampling, so up to that token a row is what it would have
+    been. After it, the row is padding. Confidence is measured before temperature and filtering.
+
+    With ``return_dict_in_generate=True`` the output gains three lists, with an item for each row:
+    ``confidences`` (one for each of its new tokens), ``trace_scores`` (its `Scores`) and
+    ``dropped``. A row that ends before a window has filled is judged on its mean.
+
+    Args:
+        rule: A `DeepConf` with a threshold, or ``DeepConf.track()`` to measure and drop nothing.
+        streamer: Give yours here, because ``generate`` does not pass its own on to a hook.
+
+    Raises:
+        ValueError: `rule` has no threshold. From ``generate``: it was asked for a beam search or
+            the like, or has no token to pad with.
+    """
+
+    def __init__(self, rule: DeepConf, *, streamer: Any = None) -> None:
+        if not isinstance(rule, DeepConf):
+            raise TypeError(f"rule must be a DeepConf, not {rule!r}")
+        if rule.threshold is None:
+            raise ValueError(
+                "generate has no warm-up, so the rule needs a threshold: give one, or measure some "
+                "rows with DeepConf.track() and pass their scores to DeepConf.from_scores"
+            )
+        self._rule, self._threshold = rule, rule.threshold
+        self._streamer = streamer
+
+    def __call__(
+        self,
+        model: Any,
+        input_ids: torch.Tensor,
+        logits_processor: Iterable[Any],
+        stopping_criteria: Iterable[Any],
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> Any:
+        mode = generation_config.get_generation_mode().value
+        if mode not in ("sample", "greedy_search"):
+            raise ValueError(f"DropUnconfident works with sampling or greedy decoding, not {mode}")
+        if generation_config._pad_token_tensor is None:
+            raise ValueError("a dropped row is filled with padding, so pass pad_token_id")
+        if self._streamer is not None:
+            self._streamer.put(input_ids.cpu())
+        rows = _Rows(stopping_criteria, len(input_ids), self._rule, self._threshold)
+        output = model._sample(
+            input_ids,
+            logits_processor=LogitsProcessorList([rows.measure, *logits_processor]),
+            stopping_criteria=rows,
+            generation_config=generation_config,
+            streamer=self._streamer,
+            **model_kwargs,
+        )
+        if generation_config.return_dict_in_generate:
+            pairs = zip(rows.windows, rows.confidences, strict=True)
+            scores = [window.scores(confidences, None) for window, confidences in pairs]
+            output["confidences"], output["trace_scores"] = rows.confidences, scores
+            output["dropped"] = [score.lowest < self._threshold for score in scores]
+        return output
+
+
+class _Rows(StoppingCriteriaList):
+    """The confidences of one call's rows. It wraps the call's criteria, to see which rows end."""
+
+    def __init__(self, criteria: Iterable[Any], count: int, rule: DeepConf, threshold: float):
+        # The loop pads rows that have ended only if some criterion is about end tokens.
+        super().__init__([*criteria, EosTokenCriteria(eos_token_id=[])])
+        self.windows = [SlidingMean(rule.window_for([])) for _ in range(count)]
+        self.confidences: list[list[float]] = [[] for _ in range(count)]
+        self._k, self._threshold = rule.k, threshold
+        self._ended = [False] * count
+
+    def measure(self, input_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        """A logits processor that changes nothing, and so must come first."""
+        top = logits.log_softmax(-1).topk(min(self._k, logits.shape[-1])).values.tolist()
+        for row, logprobs in enumerate(top):
+            if self._ended[row]:
+                continue
+            confidence = token_confidence(logprobs, self._k)
+            if confidence is None:
+                raise ValueError("the model's logits are not finite; try another dtype")
+            self.confidences[row].append(confidence)
+            self._ended[row] = self.windows[row].extend([confidence], self._threshold) is not None
+        return logits
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        ended = super().__call__(input_ids, scores, **kwargs)
+        ended |= torch.tensor(self._ended, device=ended.device)
+        self._ended = ended.tolist()
+        return ended
