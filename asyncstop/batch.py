@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager
 from typing import Generic, Protocol, Self, TypeVar, final
 
@@ -54,7 +54,8 @@ class Batch(anyio.AsyncContextManagerMixin, Generic[T]):
     the runs under way may finish, and no more start.
 
     Args:
-        runs: Runs that have not started. They are taken one at a time, so a generator may be long.
+        runs: Runs that have not started. They are taken one at a time, so this may be a long
+            generator, plain or async.
         concurrency: The most runs under way at once. By default, enough to fill the backend's
             `Limits`; without any, 32 at first and up to 512 while the server keeps up.
         progress: Whether to show a progress bar, with the spend, on standard error.
@@ -68,13 +69,13 @@ class Batch(anyio.AsyncContextManagerMixin, Generic[T]):
 
     def __init__(
         self,
-        runs: Iterable[Runnable[T]],
+        runs: Iterable[Runnable[T]] | AsyncIterable[Runnable[T]],
         *,
         concurrency: int | None = None,
         progress: bool = False,
         total: int | None = None,
     ) -> None:
-        if not isinstance(runs, Iterable):
+        if not isinstance(runs, Iterable | AsyncIterable):
             raise TypeError(f"runs must be an iterable of runs, such as a list, not {runs!r}")
         if concurrency is not None:
             _checks.whole("concurrency", concurrency)
@@ -83,7 +84,7 @@ class Batch(anyio.AsyncContextManagerMixin, Generic[T]):
         self.done = self.failed = 0
         self.results: dict[int, T | Exception] = {}
         self._total = total or operator.length_hint(runs) or None
-        self._runs = iter(runs)
+        self._runs = iter(runs) if isinstance(runs, Iterable) else aiter(runs)
         self._concurrency = concurrency
         self._progress = progress
         self._room, self._news = _Signal(), _Signal()
@@ -155,8 +156,8 @@ class Batch(anyio.AsyncContextManagerMixin, Generic[T]):
         except SetupError as error:
             if not _is_spend_cap(error):
                 raise
-            for index, _ in enumerate(self._runs, self._taken):
-                self.results[index] = error
+            while await self._take() is not None:
+                self.results[len(self.results)] = error
         return [self.results[index] for index in range(len(self.results))]
 
     def run_sync(self) -> list[T | Exception]:
@@ -177,10 +178,18 @@ class Batch(anyio.AsyncContextManagerMixin, Generic[T]):
             self._ended = True
             self._news.notify()
 
+    async def _take(self) -> Runnable[T] | None:
+        runs = self._runs
+        try:
+            run = next(runs) if isinstance(runs, Iterator) else await anext(runs)
+        except (StopIteration, StopAsyncIteration):
+            return None
+        if not callable(getattr(run, "run", None)):
+            raise TypeError(f"a Batch takes runs such as Controller(source), not {run!r:.80}")
+        return run
+
     async def _start_each(self, tasks: anyio.abc.TaskGroup) -> None:
-        for run in self._runs:
-            if not callable(getattr(run, "run", None)):
-                raise TypeError(f"a Batch takes runs such as Controller(source), not {run!r:.80}")
+        while self._error is None and (run := await self._take()) is not None:
             tasks.start_soon(self._finish, self._taken, run)
             self._taken += 1
             # The run starts, then its traces do, and then they are counted in the load.
@@ -188,8 +197,6 @@ class Batch(anyio.AsyncContextManagerMixin, Generic[T]):
                 await anyio.lowlevel.checkpoint()
             while self._error is None and not self._has_room():
                 await self._room.wait()
-            if self._error is not None:
-                return
 
     def _has_room(self) -> bool:
         load = self._load

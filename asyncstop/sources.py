@@ -155,7 +155,7 @@ class Prices(NamedTuple):
         return (fresh + read * read_price + written * write_price + output * self.output) / 1e6
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Profile:
     """What is known about a backend. Its sources share one, and the default schedule reads it.
 

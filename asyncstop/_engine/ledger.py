@@ -11,6 +11,7 @@ A trace's life, for every policy:
 """
 
 import inspect
+import itertools
 import secrets
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Protocol, TypeAlias
@@ -26,6 +27,8 @@ MAX_TRACE_BYTES = 16 * 2**20
 
 MAX_TRACE_TOKENS = 4 * 2**20
 """The most tokens in one trace, which also stops a stream of tokens with no text."""
+
+_run_orders = itertools.count(1)
 
 Steps: TypeAlias = Generator[Any, Any, None]
 """A procedure that yields what users' callbacks return, and is sent each value once awaited."""
@@ -89,6 +92,7 @@ class Ledger:
 
     def start(self) -> None:
         """Start the policy."""
+        self._run_order = next(_run_orders)
         self._policy.start(self, self._decide)
         self._check_budget()
 
@@ -182,7 +186,7 @@ class Ledger:
         if self._budget is not None and spent + self._prompt_size(source) >= self._budget:
             self._refused = True
             return None
-        request.run_id = self._run_id
+        request.run_id, request.run_order = self._run_id, self._run_order
         request.queued = True  # Until the port calls the source.
         model = describe(source).model
         trace = LiveTrace(len(self._traces), source, request, role, model, on_chunk, on_closed)

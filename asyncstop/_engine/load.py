@@ -4,7 +4,8 @@ A batch puts its `Load` in a context variable, which the tasks of its runs' trac
 Whatever queues a request or sends it keeps the counts up to date.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ class Load:
     """What the requests of one batch are doing.
 
     Attributes:
-        changed: To be called after a count has changed.
+        changed: Called when there may be room for another run.
         waiting: Requests that their runs surely need, and that a limit or a retry holds back.
         limited: Streams that are open under a limit on streams or rates.
         unhindered: Streams that have ended on a server which showed no sign of being full.
@@ -26,6 +27,16 @@ class Load:
     limited: int = 0
     unhindered: int = 0
     spent: float = 0.0
+
+    @contextmanager
+    def held_back(self, *, needed: bool) -> Iterator[None]:
+        """Surrounds a request's wait to be sent."""
+        self.waiting += needed
+        try:
+            yield
+        finally:
+            self.waiting -= needed
+            self.changed()
 
 
 current_load: ContextVar[Load] = ContextVar("asyncstop.load")

@@ -102,7 +102,9 @@ class Gateway:
         _checks.within("heartbeat", heartbeat, "(0, inf]")
         _checks.within("drain", drain, "[0, inf]")
         # Load is shed at the door, so the queue has room for every trace of those let in.
-        limits = Limits(concurrency=max_streams, max_queue=max_requests * MAX_TRACES)
+        limits = Limits(
+            concurrency=max_streams, max_queue=max_requests * MAX_TRACES, take_turns=True
+        )
         self._planner = Planner(limited(model, limits, retries=0), rules or Rules(), temperature)
         self._access = Access(host, os.environ.get(KEY_VARIABLE) if api_key is None else api_key)
         self._name, self._host, self._port = name, host, port

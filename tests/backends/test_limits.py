@@ -9,9 +9,10 @@ import pytest
 
 from asyncstop import Chunk, Controller, Ensemble, TraceError, TraceRequest
 from asyncstop.backends import LimitExceeded, Limits, OpenAICompatible, TransientError, limited
-from asyncstop.sources import DescribedSource, SourceInfo
+from asyncstop.sources import DescribedSource, Prices, Profile, SourceInfo
 from asyncstop.testing import LoopbackServer, Reply, Scripted, run_virtual
 from tests.backends.support import read
+from tests.benchmarks.many_prompts import Server, busy, by_batch, by_gather, capped
 from tests.benchmarks.rate_limit import TRACE_COST, simulate
 
 
@@ -33,9 +34,56 @@ async def together(*reads):
     return await asyncio.gather(*reads, return_exceptions=True)
 
 
-def test_runs_take_turns():
-    """A small run does not wait for all of a big one that came first."""
+def test_older_runs_go_first():
+    """Even past a newer run's traces that have waited longer."""
     source, sent = recorded(Limits(concurrency=1))
+    runs = [("c", 3), ("c", 3), ("b", 2), ("a", 1), ("b", 2)]
+    run_virtual(together(*(read(source, run_id=name, run_order=age) for name, age in runs)))
+    assert [name[0] for name, _ in sent] == list("cabbc")
+
+
+def test_a_crowd_waits():
+    """No queue is too long."""
+    source, sent = recorded(Limits(concurrency=5))
+
+    async def main():
+        with anyio.move_on_after(1.5):
+            await asyncio.gather(*(read(source) for _ in range(10_100)))
+
+    run_virtual(main())
+    assert len(sent) == 10
+
+
+def test_a_run_in_several_waves_keeps_its_place():
+    """Its later traces go before the first ones of runs that started after it."""
+    sent = []
+
+    def chat(name):
+        async def trace(request):
+            sent.append(name)
+            await anyio.sleep(1)
+            yield "1"
+
+        return trace
+
+    model = limited(chat, Limits(concurrency=1))
+    runs = [Controller(model(name), stop=None, max_traces=3, concurrency=1) for name in "abcdef"]
+    run_virtual(by_gather(runs))
+    assert "".join(sent) == "abababcdcdcdefefef"
+
+
+def test_with_no_limit_given_sockets_do_not_run_out(monkeypatch):
+    """Half of the files that the process may open are left to the rest of the program."""
+    monkeypatch.setattr("os.sysconf", lambda name: 16, raising=False)
+    source, sent = recorded(Limits())
+    run_virtual(together(*(read(source) for _ in range(10))))
+    assert [at for _, at in sent] == [0] * 8 + [1] * 2
+
+
+@pytest.mark.parametrize("cap", [{}, {"max_spend": 100, "prices": (1, 1)}])
+def test_runs_take_turns(cap):
+    """A small run does not wait for all of a big one that came first."""
+    source, sent = recorded(Limits(concurrency=1, take_turns=True, **cap))
     reads = [read(source, run_id="a", index=i) for i in range(5)]
     run_virtual(together(*reads, *(read(source, run_id="b", index=i) for i in range(2))))
     assert sent == list(zip(["a0", "a1", "b0", "a2", "b1", "a3", "a4"], range(7), strict=True))
@@ -96,6 +144,106 @@ def test_a_429_pauses_everyone():
     run_virtual(together(read(source, run_id="a"), later()))
     assert sent == [("a0", 0), ("a0", 30), ("b0", 30.01)]
     assert limits.spent == pytest.approx(200)
+
+
+@pytest.mark.parametrize("idle", [60, 86_400])
+def test_the_pause_fades_with_time(idle):
+    """A bad half minute leaves no mark once it is a minute in the past."""
+    faults = [TransientError("", status=429, retry_after=1.5) for _ in range(20)]
+    source, sent = recorded(Limits(), faults=faults)
+
+    async def main():
+        for _ in range(5):
+            await together(read(source))
+        await anyio.sleep(idle)
+        await together(*(read(source) for _ in range(400)))
+
+    run_virtual(main())
+    assert sent[19][1] > 25
+    assert sent[-1][1] - sent[-400][1] < 0.01
+
+
+@pytest.mark.parametrize("way", [by_batch, by_gather])
+@pytest.mark.parametrize("told", [True, False])
+def test_a_rate_limited_server_is_kept_busy(way, told):
+    """A short run of the benchmark, with the limit given or learnt from 429s."""
+    limits = Limits(requests_per_minute=600 if told else None)
+    used, lost = busy(150, Server(10, burst=1, contested=0), limits, way)
+    assert (used > 0.95, lost) == (True, 0)
+
+
+@pytest.mark.parametrize("way", [by_batch, by_gather])
+@pytest.mark.parametrize(
+    "limits", [{}, {"concurrency": 64}, {"concurrency": 64, "take_turns": True}], ids=str
+)
+def test_a_spend_cap_buys_whole_answers(way, limits):
+    """Nearly all of it goes to runs that finish, and it is passed by at most one trace."""
+    answers, useful, spent = capped(100, 1.0, way, 1 / 3, **limits)
+    assert (20 < answers < 100, useful > 0.9, 1 <= spent < 1.003) == (True, True, True)
+
+
+def several(limits, *, max_n=8):
+    """A limited source that gives `n` traces of two tokens, each repeating the prompt's counts."""
+
+    async def trace(request):
+        await anyio.sleep(1)
+        for choice in range(request.n):
+            yield Chunk("1", choice=choice)
+        counts = {"prompt_tokens": 1000, "cache_read_tokens": 600, "cache_write_tokens": 300}
+        for choice in range(request.n):
+            yield Chunk(choice=choice, output_tokens=2, finish_reason="stop", **counts)
+
+    info = SourceInfo(prompt_tokens=900, profile=Profile(max_n=max_n))
+    return limited(lambda: DescribedSource(trace, info), limits)()
+
+
+@pytest.mark.parametrize(
+    ("prices", "bill"),
+    [
+        ((10, 100), 1000 + 6000 + 3750 + 800),
+        ((10, 100, 1), 1000 + 600 + 3750 + 800),
+        ([10, 100, 1, 20], 1000 + 600 + 6000 + 800),
+        (Prices(10, 100, cache_write=0), 1000 + 6000 + 0 + 800),
+    ],
+)
+def test_the_bill_of_one_request_for_several_traces(prices, bill):
+    """The prompt is charged once, and its cached parts at their own prices."""
+    source = several(limits := Limits(prices=prices))
+    run_virtual(read(source, n=4))
+    assert limits.spent == pytest.approx(bill / 1e6)
+    assert source.info.profile.prices == Prices(*prices)
+
+
+def test_a_request_closed_early_is_priced_like_its_siblings():
+    """Its own usage never comes, and the full price would overstate a cached prompt tenfold."""
+    source = several(limits := Limits(prices=(10, 0, 0, 10)))
+
+    async def main():
+        await read(source)
+        with anyio.move_on_after(0.5):
+            await read(source)
+
+    run_virtual(main())
+    assert limits.spent == pytest.approx(2 * 400 * 10 / 1e6)
+
+
+def test_each_of_several_traces_takes_a_slot():
+    """And no request is planned that could never fit."""
+    source = several(Limits(concurrency=6))
+
+    async def ends(n):
+        await read(source, n=n)
+        return anyio.current_time()
+
+    assert run_virtual(together(ends(4), ends(2), ends(1))) == [1, 1, 2]
+    assert source.info.profile.max_n == 6
+
+
+def test_sources_of_one_model_share_a_profile():
+    """So that what one run learns serves the next."""
+    model = limited(lambda: Scripted(["1"]), Limits(prices=(1, 2)))
+    assert model().info.profile is model().info.profile
+    assert model().info.profile.prices == Prices(1, 2)
 
 
 def test_a_long_retry_after_fails_at_once():
@@ -186,6 +334,8 @@ async def test_threads_share_a_limit():
         ({"requests_per_minute": float("nan")}, "requests_per_minute.*nan"),
         ({"max_spend": 5}, "needs prices"),
         ({"prices": 3}, "prices.*3"),
+        ({"prices": (1, None)}, "prices.*None"),
+        ({"prices": (1, 2, -1)}, "prices.*-1"),
     ],
 )
 def test_bad_limits(options, message):

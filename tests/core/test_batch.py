@@ -8,8 +8,8 @@ import weakref
 import anyio
 import pytest
 
-from asyncstop import AllTracesFailed, Batch, Cascade, Controller, LogprobsError, SetupError
-from asyncstop.backends import Limits, OpenAICompatible, limited
+from asyncstop import AllTracesFailed, Batch, Cascade, Controller, LogprobsError, Result, SetupError
+from asyncstop.backends import LimitExceeded, Limits, OpenAICompatible, limited
 from asyncstop.cosq import GroundedCoSQ
 from asyncstop.testing import LoopbackServer, MockModel, Reply, Script, Scripted, run_virtual
 
@@ -121,6 +121,42 @@ def test_nothing_is_kept_or_run_far_ahead_of_a_slow_reader():
 
     done, kept = run_virtual(main())
     assert (done <= 332, kept <= 32) == (True, True)
+
+
+def test_a_spend_cap_keeps_what_it_bought():
+    """`run` marks the rest, and iterating raises once the last answer has been read."""
+
+    def runs(count):
+        model = limited(lambda: says(1), Limits(max_spend=10, prices=(0, 1e6)))
+        return (Controller(model(), stop=None, max_traces=2) for _ in count)
+
+    outcomes = run_virtual(Batch(runs(range(50))).run())
+    assert list(map(type, outcomes)) == [Result] * 5 + [LimitExceeded] * 45
+    seen = []
+
+    async def main():
+        async with Batch(runs(itertools.count())) as batch:
+            async for _, outcome in batch:
+                seen.append(type(outcome))
+
+    with pytest.raises(LimitExceeded, match="max_spend=10"):
+        run_virtual(main())
+    assert seen.count(Result) == 5
+
+
+def test_runs_may_arrive_over_time():
+    """An async iterable that is waiting does not hold back the results so far."""
+
+    async def runs():
+        for number in range(2):
+            yield Controller(says(number))
+            await anyio.sleep(10)
+
+    async def main():
+        async with Batch(runs()) as batch:
+            return [(result.answer, anyio.current_time()) async for _, result in batch]
+
+    assert run_virtual(main()) == [("0", 1), ("1", 11)]
 
 
 def test_an_error_from_the_iterable_lets_started_runs_finish():

@@ -1,16 +1,14 @@
-"""`Limits`: when a trace may be sent.
+"""`Limits`: when a request may be sent.
 
-Traces wait in one queue. Only the one whose turn it is watches the clock; whatever changes the
-picture (an arrival, a departure, a freed slot) wakes that one, and it looks again. A trace takes
+Requests wait in one queue. Only the one whose turn it is watches the clock; whatever changes the
+picture (an arrival, a departure, a freed slot) wakes that one, and it looks again. A request takes
 its own permit, with no await between the check and the taking, so a cancel can never strand one.
 """
 
-import asyncio
 import math
-import sys
+import os
 import threading
-from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import final
 
@@ -18,31 +16,53 @@ import anyio
 
 from asyncstop._checks import whole, within
 from asyncstop._wire.faults import LimitExceeded
-from asyncstop.sources import Chunk, TraceRequest
+from asyncstop.backends._flow.rates import Bucket, Throttle
+from asyncstop.backends._flow.spend import Spend
+from asyncstop.backends._flow.waiting import Waiter, WaitingRoom
+from asyncstop.sources import Chunk, Prices, Profile, TraceRequest
+
+MOST_REQUESTS = 4096
+"""The most requests open at once when no `concurrency` is given, if the process may open them."""
+
+_UNSEEN_OUTPUT = 1000  # Tokens that a reply with no limit is priced at, before any has ended.
+
+
+@dataclass(slots=True)
+class Estimate:
+    """The size of one source's requests. The server's counts replace the guesses."""
+
+    prompt: int
+    max_tokens: int | None
+    cache_read: int = 0
 
 
 @final
 class Limits:
-    """Limits on a backend, shared by all its controllers. Several backends may share one.
+    """Limits on a backend, shared by all its runs. Several backends, or threads, may share one.
 
-    Runs take turns, and a trace that is surely needed goes before any speculative one. A 429
-    pauses every trace that has not yet been sent, and they resume gradually. Threads that each
-    call `run_sync` may share it.
+    Requests wait for as long as it takes. One that is surely needed goes before any spare one, and
+    an older run goes before a newer. A 429 pauses every request that has not yet been sent, and
+    they resume gradually.
 
     Args:
-        concurrency: The most streams open at once.
+        concurrency: The most traces under way at once; a request for `n` counts as that many. By
+            default, 4,096 requests, or half as many as the process may have files open.
         requests_per_minute: Retries count. Requests are spread evenly, in bursts of at most a
             second's worth, because providers enforce their limits over less than a minute.
         tokens_per_minute: Prompt and output tokens together.
         max_spend: Once this much is spent, nothing more is sent, and a run that needs another
-            trace raises `LimitExceeded` with status 402. It needs `prices`.
-        prices: The price of a million prompt tokens and of a million output tokens.
-        max_queue: The most traces that may wait; one more raises `LimitExceeded` with status 429.
+            trace raises `LimitExceeded` with status 402. As the cap nears, new runs wait so that
+            those under way can finish. It needs `prices`.
+        prices: `Prices`, or its numbers in order: for a million prompt tokens, output tokens and,
+            optionally, tokens read from and written to the provider's prompt cache.
+        max_queue: The most requests that may wait; one more raises `LimitExceeded` with status
+            429. For a service that should shed load.
+        take_turns: Whether runs take turns, so that a small one need not wait for all of an older
+            big one. For a service with many clients.
 
     Attributes:
-        spent: The cost so far, from the server's counts where it gave them, or else estimates.
-        in_flight: The streams that are open now.
-        waiting: The traces that are queued now.
+        prices: The `Prices`, or None.
+        in_flight: The traces that are under way now.
     """
 
     def __init__(
@@ -52,140 +72,148 @@ class Limits:
         requests_per_minute: float | None = None,
         tokens_per_minute: float | None = None,
         max_spend: float | None = None,
-        prices: tuple[float, float] | None = None,
-        max_queue: int = 10_000,
+        prices: Prices | Sequence[float] | None = None,
+        max_queue: int | None = None,
+        take_turns: bool = False,
     ) -> None:
         whole("concurrency", 1 if concurrency is None else concurrency)
-        whole("max_queue", max_queue)
-        if prices is not None and not (
-            isinstance(prices, tuple | list)
-            and len(prices) == 2
-            and all(isinstance(price, int | float) and 0 <= price < math.inf for price in prices)
-        ):
-            raise ValueError(f"prices must be (prompt, output) per million tokens, not {prices!r}")
-        if max_spend is not None and not any(prices or ()):
+        whole("max_queue", 1 if max_queue is None else max_queue)
+        self.prices = None if prices is None else _as_prices(prices)
+        if max_spend is not None and not any(self.prices or ()):
             raise ValueError(f"max_spend={max_spend!r} needs prices=(prompt, output)")
-        self._concurrency = concurrency or math.inf
-        self._requests = _Bucket(positive("requests_per_minute", requests_per_minute))
-        self._tokens = _Bucket(positive("tokens_per_minute", tokens_per_minute))
-        self._max_spend = positive("max_spend", max_spend)
-        self._prices = prices or (0.0, 0.0)
-        self._max_queue = max_queue
+        self.in_flight = 0
+        self._concurrency = concurrency
+        self._free_requests = concurrency or _most_requests()
+        self._requests = Bucket(positive("requests_per_minute", requests_per_minute))
+        self._tokens = Bucket(positive("tokens_per_minute", tokens_per_minute))
+        self._spend = Spend(positive("max_spend", max_spend))
+        self._throttle = Throttle()
+        self._max_queue = max_queue or math.inf
+        self._queue = WaitingRoom(take_turns=take_turns)
+        self._lock = threading.RLock()
         self._metered = prices is not None or tokens_per_minute is not None
         self._bounded = bool(concurrency or requests_per_minute or tokens_per_minute)
-        self._lock = threading.RLock()
-        self._runs: OrderedDict[str, list[_Waiter]] = OrderedDict()
-        self._paused_until = self._slowed_at = -math.inf
-        self._gap = 0.0  # Seconds between requests, since a 429.
+        self._profiles: dict[str | None, Profile] = {}  # By model, for sources that bring none.
         self._usual_output = 0.0
         self._served = 0
-        self.spent = 0.0
-        self.in_flight = 0
-        self.waiting = 0
+
+    @property
+    def spent(self) -> float:
+        """The cost so far, from the server's counts where it gave them, or else estimates."""
+        return self._spend.spent
+
+    @property
+    def waiting(self) -> int:
+        """The requests that are queued now."""
+        return len(self._queue)
 
     def __repr__(self) -> str:
         return f"<Limits: {self.in_flight} in flight, {self.waiting} waiting, {self.spent:g} spent>"
 
-    async def _admit(self, request: TraceRequest, prompt: int, *, retry: bool) -> "Permit":
-        waiter = _Waiter(request, prompt, threading.get_ident())
+    async def _admit(self, request: TraceRequest, size: Estimate, *, retry: bool) -> "Permit":
         with self._lock:
-            if not self._runs and self._delay(waiter) <= 0:
-                return Permit(self, prompt)
+            if not self._queue and self._delay(request, size) <= 0:
+                return Permit(self, request, size)
             if self.waiting >= self._max_queue and not retry:
                 raise LimitExceeded(f"max_queue={self._max_queue} traces are waiting", status=429)
-            waiter.call_soon = _thread_safe_call_soon()
-            line = self._runs.setdefault(request.run_id, [])
-            line.insert(0 if retry else len(line), waiter)
-            if retry:
-                self._runs.move_to_end(request.run_id, last=False)
-            self.waiting += 1
+            self._queue.add(waiter := Waiter(request), retry=retry)
         request.queued = True
+        permit = None
         try:
             while True:
                 with self._lock:
-                    waiter.event = anyio.Event()
-                    delay = math.inf
-                    if (head := self._head()) is not waiter:
-                        head.wake()
-                    elif (delay := self._delay(waiter)) <= 0:
-                        self._runs.move_to_end(request.run_id)
-                        return Permit(self, prompt)
+                    woken, delay = waiter.next_wake(), math.inf
+                    if self._first() is waiter and (delay := self._delay(request, size)) <= 0:
+                        return (permit := Permit(self, request, size))
+                    if (first := self._first()) is not waiter:
+                        first.wake()
                 with anyio.move_on_after(delay):
-                    await waiter.event.wait()
+                    await woken.wait()
         finally:
             with self._lock:
-                line.remove(waiter)
-                if not line:
-                    del self._runs[request.run_id]
-                self.waiting -= 1
+                self._queue.remove(waiter, served=permit is not None)
                 self._wake()
 
-    def _head(self) -> "_Waiter":
-        # Runs clear `speculative` without telling us, so it is read afresh at each turn.
-        for line in self._runs.values():
-            for waiter in line:
-                if not waiter.request.speculative:
-                    return waiter
-        return next(iter(self._runs.values()))[0]
+    def _first(self) -> Waiter:
+        return self._queue.first(self._spend.favoured())
 
     def _wake(self) -> None:
-        if self._runs:
-            self._head().wake()
+        if self._queue:
+            self._first().wake()
 
-    def _delay(self, waiter: "_Waiter") -> float:
-        """The seconds until `waiter` could be sent."""
-        if self.spent >= self._max_spend:
-            if waiter.request.speculative:
+    def _delay(self, request: TraceRequest, size: Estimate) -> float:
+        """The seconds until `request` could be sent."""
+        if self.spent >= self._spend.cap:
+            if request.speculative:
                 return 0.1  # Its run may yet end well on traces that are already paid for.
-            raise LimitExceeded(f"max_spend={self._max_spend:g} has been spent", status=402)
-        if self.in_flight >= self._concurrency:
+            raise LimitExceeded(f"max_spend={self._spend.cap:g} has been spent", status=402)
+        too_many = self.in_flight + request.n > (self._concurrency or math.inf)
+        if self.in_flight and (too_many or not self._free_requests):
             return math.inf
         now = anyio.current_time()
+        cost = self._cost(size.prompt, request.n * self._likely_output(size))
         delay = max(
-            self._paused_until - now,
+            self._throttle.delay(now),
             self._requests.delay(1, now),
-            self._tokens.delay(waiter.prompt + self._usual_output, now),
+            self._tokens.delay(size.prompt + request.n * self._usual_output, now),
+            self._spend.delay(request.run_id, cost, now, self._queue),
         )
         return delay if delay > 1e-6 else 0.0  # Rounding must not leave a wait too short to end.
 
-    def _pause(self, seconds: float) -> None:
-        with self._lock:
-            now = anyio.current_time()
-            self._paused_until = max(self._paused_until, now + seconds)
-            # The requests that were already on their way bring more 429s, which are no news.
-            if now > self._slowed_at + 1:
-                self._slowed_at, self._gap = now, min(1.0, max(0.01, 2 * self._gap))
+    def _likely_output(self, size: Estimate) -> float:
+        return self._usual_output or size.max_tokens or _UNSEEN_OUTPUT
 
-    def _space_out(self) -> None:
-        """Hold the next request back a little, and less each time, so a backlog is not a flood."""
-        if self._gap:
-            self._paused_until = anyio.current_time() + self._gap
-            self._gap = self._gap * 0.995 if self._gap > 0.001 else 0.0
+    def _cost(self, prompt: float, output: float, read: float = 0, written: float = 0) -> float:
+        return self.prices.cost(prompt, output, read, written) if self.prices else 0.0
 
 
 class Permit:
-    """One request's hold on its `Limits`, and the account of what it has used."""
+    """One request's hold on its `Limits`, and the account of what it has used.
 
-    def __init__(self, limits: Limits, prompt: int) -> None:
-        self._limits = limits
-        self._prompt, self._output = prompt, 0
-        self._cost = 0.0
-        self._tokens = 0.0
-        limits.in_flight += 1
+    Attributes:
+        cost: What it has cost so far.
+    """
+
+    def __init__(self, limits: Limits, request: TraceRequest, size: Estimate) -> None:
+        self._limits, self._size = limits, size
+        self._run_id, self._traces = request.run_id, request.n
+        self._sent_at = anyio.current_time()
+        self._prompt, self._read, self._written = size.prompt, 0, 0
+        self._is_counted = False
+        self._outputs: dict[int, int] = {}
+        self._output = 0
+        self._likely_output = request.n * limits._likely_output(size)
+        self.cost = self._reserved = self._tokens = 0.0
+        limits.in_flight += request.n
+        limits._free_requests -= 1
         limits._requests.level -= 1
-        limits._space_out()
+        limits._throttle.sent(self._sent_at)
+        limits._spend.opened(request.run_id)
         # Without a reserve for output, any number of short prompts with long replies would pass.
-        self._charge(prompt + limits._usual_output)
+        self._charge(size.prompt + request.n * limits._usual_output)
 
-    def count(self, chunk: Chunk | str) -> None:
-        """Charge for a chunk."""
-        chunk = Chunk(chunk) if isinstance(chunk, str) else chunk
+    def count(self, chunk: Chunk) -> None:
+        """Charge for a chunk. Each trace has its own output, and they share the prompt."""
         if chunk.cached:
-            self._prompt = self._output = 0
+            self._prompt = self._read = self._written = 0
+            self._is_counted = True
         else:
-            self._prompt = chunk.prompt_tokens or self._prompt
-            self._output = chunk.output_tokens or self._output + chunk.count()
+            if chunk.prompt_tokens:
+                self._is_counted = True
+                self._size.prompt = self._prompt = chunk.prompt_tokens
+            self._read = chunk.cache_read_tokens or self._read
+            self._written = chunk.cache_write_tokens or self._written
+            if self._is_counted:
+                self._size.cache_read = self._read
+            before = self._outputs.get(chunk.choice, 0)
+            self._outputs[chunk.choice] = chunk.output_tokens or before + chunk.count()
+            self._output += self._outputs[chunk.choice] - before
         self._charge(max(self._tokens, self._prompt + self._output))
+
+    def pause(self, seconds: float) -> None:
+        """Hold every request back, because this one got a 429."""
+        with self._limits._lock:
+            self._limits._throttle.refused(self._sent_at, anyio.current_time(), seconds)
 
     def release(self, *, refused: bool) -> None:
         """Free the slot and settle up. A request that the server `refused` cost nothing."""
@@ -193,59 +221,44 @@ class Permit:
         with limits._lock:
             if refused:
                 self._prompt = 0
-            elif self._output:
-                gap = self._output - limits._usual_output
+            elif not self._is_counted:  # Closed before its usage came, so go by its siblings'.
+                self._prompt, self._read = self._size.prompt, self._size.cache_read
+            if self._output:
+                gap = self._output / len(self._outputs) - limits._usual_output
                 limits._usual_output += gap / 16 if limits._usual_output else gap
+            self._likely_output = 0
             self._charge(self._prompt + self._output)
-            limits.in_flight -= 1
+            limits._spend.closed(self._run_id, self.cost, anyio.current_time())
+            limits.in_flight -= self._traces
+            limits._free_requests += 1
             limits._wake()
 
     def _charge(self, tokens: float) -> None:
         limits = self._limits
-        cost = (self._prompt * limits._prices[0] + self._output * limits._prices[1]) / 1e6
+        cost = limits._cost(self._prompt, self._output, self._read, self._written)
+        reserved = limits._cost(0, max(self._likely_output - self._output, 0))
         with limits._lock:
-            limits.spent += cost - self._cost
+            limits._spend.spent += cost - self.cost
+            limits._spend.reserved += reserved - self._reserved
             limits._tokens.level -= tokens - self._tokens
-        self._cost, self._tokens = cost, tokens
+        self.cost, self._reserved, self._tokens = cost, reserved, tokens
 
 
-class _Bucket:
-    """A token bucket that can run into debt, since a reply's size is known only afterwards."""
-
-    def __init__(self, per_minute: float) -> None:
-        # A full bucket and 60 seconds of refill together make up the limit.
-        self._rate = self.level = per_minute / 61
-        self._filled_at = -math.inf
-
-    def delay(self, amount: float, now: float) -> float:
-        if self._rate == math.inf:
-            return 0.0
-        self.level = min(self._rate, self.level + max(0.0, now - self._filled_at) * self._rate)
-        self._filled_at = now
-        return (min(amount, self._rate) - self.level) / self._rate
+def _as_prices(prices: Prices | Sequence[float]) -> Prices:
+    if isinstance(prices, tuple | list) and 2 <= len(prices) <= 4:
+        given = [*prices[:2], *(price for price in prices[2:] if price is not None)]
+        if all(isinstance(price, int | float) and 0 <= price < math.inf for price in given):
+            return Prices(*prices)
+    raise ValueError(
+        "prices must be (prompt, output) or (prompt, output, cache_read, cache_write), each for "
+        f"a million tokens, not {prices!r}"
+    )
 
 
-@dataclass(slots=True, eq=False)
-class _Waiter:
-    request: TraceRequest
-    prompt: int
-    thread: int
-    call_soon: Callable[[Callable[[], None]], object] | None = None
-    event: anyio.Event | None = None
-
-    def wake(self) -> None:
-        if self.event and self.thread == threading.get_ident():
-            self.event.set()
-        elif self.event and self.call_soon:
-            self.call_soon(self.event.set)
-
-
-def _thread_safe_call_soon() -> Callable[[Callable[[], None]], object]:
-    try:
-        return asyncio.get_running_loop().call_soon_threadsafe
-    except RuntimeError:
-        token = sys.modules["trio"].lowlevel.current_trio_token()
-        return token.run_sync_soon  # type: ignore[no-any-return]
+def _most_requests() -> int:
+    """Each request takes a socket, and past the process's limit on files they would all fail."""
+    files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return min(files // 2, MOST_REQUESTS) if files > 0 else MOST_REQUESTS
 
 
 def positive(name: str, value: float | None) -> float:

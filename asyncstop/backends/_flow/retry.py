@@ -3,20 +3,23 @@
 import logging
 import random
 from collections.abc import AsyncGenerator
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import anyio
 
 from asyncstop._checks import whole
 from asyncstop._engine.load import Load, current_load
 from asyncstop._wire.faults import TransientError, is_transient
-from asyncstop.backends._flow.limits import Limits
+from asyncstop.backends._flow.limits import Estimate, Limits
+from asyncstop.backends._flow.saturation import Monitor, Timing
 from asyncstop.errors import AsyncstopError, SetupError, TraceError
 from asyncstop.sources import (
     Chunk,
     DescribedSource,
     Model,
+    Profile,
     Source,
     TraceRequest,
     describe,
@@ -28,6 +31,8 @@ log = logging.getLogger("asyncstop.backends")
 RETRIES = 3
 MAX_RETRY_AFTER = 120.0
 CLOSE_TIMEOUT = 5.0
+
+_monitors: WeakKeyDictionary[Profile, Monitor | None] = WeakKeyDictionary()
 
 
 def limited(model: Model, limits: Limits, *, retries: int = RETRIES) -> Model:
@@ -51,76 +56,96 @@ def check_options(limits: Limits | None, retries: int) -> None:
 
 
 def govern(source: Source, limits: Limits, retries: int) -> DescribedSource:
+    """`source` under `limits`, with retries, and with a `Profile` that says what they learn."""
     info = describe(source)
-    return DescribedSource(partial(_trace, source, limits, retries, info.prompt_tokens or 0), info)
+    profile = info.profile or limits._profiles.setdefault(info.model, Profile())
+    profile.prices = limits.prices or profile.prices
+    profile.max_n = min(profile.max_n, limits._concurrency or profile.max_n)
+    if profile not in _monitors:
+        # A backend that says from the start that it is saturated knows better than we could.
+        _monitors[profile] = None if profile.saturated else Monitor()
+    # Under two sets of limits, only the inner sees when a request really leaves.
+    is_outer = isinstance(source, DescribedSource) and isinstance(source.open, _Governed)
+    monitor = None if is_outer else _monitors[profile]
+    size = Estimate(info.prompt_tokens or 0, info.max_tokens)
+    governed = _Governed(source, limits, retries, size, profile, monitor)
+    return DescribedSource(governed, replace(info, profile=profile))
 
 
-async def _trace(
-    source: Source, limits: Limits, retries: int, prompt: int, request: TraceRequest
-) -> AsyncGenerator[Chunk | str]:
-    metered = limits._metered
-    failures = 0.0
-    served = limits._served
-    load = current_load.get(None) or Load()
-    wait = 0.0
-    while True:
-        needed = not request.speculative
-        load.waiting += needed
-        try:
-            if wait:
-                await anyio.sleep(wait)
-            permit = await limits._admit(request, prompt, retry=failures > 0)
-        finally:
-            load.waiting -= needed
-            load.changed()
-        load.limited += limits._bounded
-        request.queued = started = refused = False
-        stream = None
-        try:
-            stream = source(request)
-            async for chunk in stream:
-                if not started:
-                    started = True
-                    limits._served += 1
-                if metered:
-                    permit.count(chunk)
-                yield chunk
-            return
-        except AsyncstopError as error:
-            refused = not started and (error.status is not None or isinstance(error, SetupError))
-            if started or not _is_worth_retrying(error):
-                raise
-            wait = getattr(error, "retry_after", None)
-            if wait is None or (wait == 0 and failures >= 1):
-                wait = min(8.0, 0.5 * 2**failures) * random.uniform(0.5, 1)
-            if wait > MAX_RETRY_AFTER:
-                raise
-            if error.status == 429:
-                limits._pause(wait)
-            # A server that is serving others is busy, not broken, and earns more patience.
-            busy = error.status in (429, 503) and limits._served > served
-            served = limits._served
-            failures += 0.125 if busy else 1
-            if failures > retries:
-                raise
-            log.info("Retrying trace %d in %.1f s. %s", request.index, wait, error)
-            if error.status == 429:
-                wait = 0  # It waits out the pause at the front of the queue.
-        finally:
+@dataclass(frozen=True, slots=True)
+class _Governed:
+    source: Source
+    limits: Limits
+    retries: int
+    size: Estimate
+    profile: Profile
+    monitor: Monitor | None
+
+    async def __call__(self, request: TraceRequest) -> AsyncGenerator[Chunk | str]:
+        limits, metered = self.limits, self.limits._metered
+        load = current_load.get(None) or Load()
+        failures = wait = 0.0
+        served = limits._served
+        while True:
+            with load.held_back(needed=not request.speculative):
+                if wait:
+                    await anyio.sleep(wait)
+                permit = await limits._admit(request, self.size, retry=failures > 0)
+            load.limited += limits._bounded
+            request.queued = started = refused = False
+            stream = None
+            # The traces of one request are not served one by one, so their timing says nothing.
+            timing = Timing(self.monitor, self.profile) if self.monitor and request.n == 1 else None
             try:
-                await close(stream)
+                stream = self.source(request)
+                async for piece in stream:
+                    if not started:
+                        started = True
+                        limits._served += 1
+                    chunk = Chunk(piece) if isinstance(piece, str) else piece
+                    if timing:
+                        timing.received(chunk.count())
+                    if metered:
+                        permit.count(chunk)
+                    yield piece
+                return
+            except AsyncstopError as error:
+                refused = not started and (bool(error.status) or isinstance(error, SetupError))
+                if started or (pause := _pause_after(error, failures)) is None:
+                    raise
+                if error.status == 429:
+                    permit.pause(pause)
+                wait = 0 if error.status == 429 else pause  # A 429's pause is spent in the queue.
+                # A server that is serving others is busy, not broken, and earns more patience.
+                busy = error.status in (429, 503) and limits._served > served
+                served = limits._served
+                failures += 0.125 if busy else 1
+                if failures > self.retries:
+                    raise
+                log.info("Retrying trace %d in %.1f s. %s", request.index, pause, error)
             finally:
-                permit.release(refused=refused)
-                load.limited -= limits._bounded
-                load.unhindered += started and not limits._bounded
-                load.spent += permit._cost
-        request.queued = True
+                try:
+                    if timing:
+                        timing.end()
+                    await close(stream)
+                finally:
+                    permit.release(refused=refused)
+                    load.limited -= limits._bounded
+                    load.unhindered += started and not (limits._bounded or self.profile.saturated)
+                    load.spent += permit.cost
+            request.queued = True
 
 
-def _is_worth_retrying(error: AsyncstopError) -> bool:
-    return isinstance(error, TransientError) or (
+def _pause_after(error: AsyncstopError, failures: float) -> float | None:
+    """The seconds to wait before trying again, or None if that is not worth it."""
+    if not isinstance(error, TransientError) and not (
         isinstance(error, TraceError) and is_transient(error.status)
-    )
+    ):
+        return None
+    wait: float | None = getattr(error, "retry_after", None)
+    if wait is None or (wait == 0 and failures >= 1):
+        return min(8.0, 0.5 * 2**failures) * random.uniform(0.5, 1)
+    return wait if wait <= MAX_RETRY_AFTER else None
 
 
 async def close(stream: object) -> None:
