@@ -19,7 +19,7 @@ _COMMANDS = {
     "replay": ("_replay", "Compare policies on recorded samples."),
     "evaluate": ("_reports", "Show each condition's accuracy, coverage and cost."),
     "analyze": ("_reports", "Test whether conditions differ."),
-    "report": ("_reports", "Write Markdown, an HTML page, figures and CSV."),
+    "report": ("_reports", "Write Markdown, an HTML page, figures, JSON and CSV."),
     "list": ("_reports", "Show the strategies, rules and data sets, and the runs here."),
     "calibrate": ("_calibrate", "Find a threshold for abstaining that keeps errors low."),
     "serve": ("_serve", "Run an OpenAI-compatible gateway that votes."),

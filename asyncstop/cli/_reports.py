@@ -1,20 +1,19 @@
 """``asyncstop evaluate``, ``analyze``, ``report`` and ``list``, none of which calls a model."""
 
-import io
 import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, astuple
-from typing import Any
+from dataclasses import asdict
+from typing import Any, Literal, TypeAlias
 
 import click
 
+from asyncstop import experiments
 from asyncstop.cli._options import Command
 from asyncstop.cli._text import printable
-from asyncstop.experiments._reports import analysis, listing, metrics, tables
-from asyncstop.experiments._reports.markup import Table, write_csv
-from asyncstop.experiments._reports.report import report as write_report
-from asyncstop.experiments._reports.study import Study
+from asyncstop.experiments.summaries import Study, Summary, comparison, evaluation
+from asyncstop.experiments.tables import Table
 
+_Pairs: TypeAlias = Sequence[tuple[str, str]]
 _Decorator = Callable[[Command], Command]
 
 
@@ -48,12 +47,11 @@ _comparing = _all(
 @_folders
 @_prices
 @_formats
-def evaluate(folders: tuple[str, ...], prices: metrics.Prices | None, form: str | None) -> None:
+def evaluate(
+    folders: tuple[str, ...], prices: tuple[float, float] | None, form: str | None
+) -> None:
     """Show each condition's accuracy, coverage and cost."""
-    study = Study(folders)
-    found = [metrics.measure(condition, prices) for condition in study.conditions.values()]
-    _print(found, [tables.quality(found), tables.cost(found)], form)
-    _warn(study)
+    _print(evaluation(Study(folders), prices), form)
 
 
 @click.command()
@@ -63,15 +61,12 @@ def evaluate(folders: tuple[str, ...], prices: metrics.Prices | None, form: str 
 def analyze(
     folders: tuple[str, ...],
     baseline: str | None,
-    pairs: Sequence[tuple[str, str]],
+    pairs: _Pairs,
     all_pairs: bool,
     form: str | None,
 ) -> None:
     """Test whether conditions differ. The baseline is the first, unless you name one."""
-    study = Study(folders)
-    found = analysis.require(analysis.compare(study, baseline, _read_pairs(pairs, all_pairs)))
-    _print(found, tables.paired(found), form)
-    _warn(study)
+    _print(comparison(Study(folders), baseline, _read_pairs(pairs, all_pairs), needed=True), form)
 
 
 @click.command()
@@ -83,13 +78,13 @@ def analyze(
 @click.option("--condition", metavar="NAME", help="The condition that they are taken from.")
 def report(
     folders: tuple[str, ...],
-    pairs: Sequence[tuple[str, str]],
+    pairs: _Pairs,
     all_pairs: bool,
     **options: Any,
 ) -> None:
-    """Write Markdown, an HTML page, figures and CSV."""
-    page = write_report(*folders, pairs=_read_pairs(pairs, all_pairs), **options)
-    click.echo(printable(f"Wrote {page}, with report.md, the figures and CSV files beside it."))
+    """Write Markdown, an HTML page, figures, JSON and CSV."""
+    page = experiments.report(*folders, pairs=_read_pairs(pairs, all_pairs), **options)
+    click.echo(printable(f"Wrote {page}, with report.md, figures, JSON and CSV beside it."))
 
 
 @click.command("list")
@@ -97,8 +92,8 @@ def report(
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def list_(folder: str | None, as_json: bool) -> None:
     """Show the strategies, rules and data sets, and the runs here. With DIR, only its runs."""
-    names = listing.catalogue() if folder is None else {}
-    runs = listing.list_runs(folder or ".")
+    names = experiments.catalogue() if folder is None else {}
+    runs = experiments.list_runs(folder or ".")
     if as_json:
         return click.echo(json.dumps({**names, "runs": list(map(asdict, runs))}))
     shown = [
@@ -116,33 +111,27 @@ def list_(folder: str | None, as_json: bool) -> None:
     return None
 
 
-def _run_row(run: listing.RunSummary) -> list[str]:
+def _run_row(run: "experiments.RunSummary") -> list[str]:
     if run.problem:
         return [run.folder, "unreadable", *[""] * 5]
     words = [run.folder, run.created[:16], run.model or "", run.data, str(len(run.conditions))]
     return [*words, f"{run.finished:,} of {run.expected:,}", f"{run.failed:,}"]
 
 
-def _read_pairs(pairs: Sequence[tuple[str, str]], all_pairs: bool) -> analysis.Pairs:
+def _read_pairs(pairs: _Pairs, all_pairs: bool) -> _Pairs | Literal["all"]:
     if pairs and all_pairs:
         raise click.UsageError("give --pair or --all-pairs, not both")
     return "all" if all_pairs else pairs
 
 
-def _print(found: Sequence[Any], shown: Iterable[Table], form: str | None) -> None:
-    if form == "json":
-        click.echo(json.dumps(list(map(asdict, found))))
-    elif form == "csv":
-        write_csv(text := io.StringIO(), list(asdict(found[0])), map(astuple, found))
-        click.echo(text.getvalue(), nl=False)
+def _print(summary: Summary, form: str | None) -> None:
+    if form is None:
+        _show(summary.tables)
     else:
-        _show(shown)
+        click.echo(summary.as_json() if form == "json" else summary.as_csv(), nl=False)
+    for caution in summary.cautions:
+        click.echo(printable(caution), err=True)
 
 
 def _show(shown: Iterable[Table]) -> None:
     click.echo(printable("\n\n".join(table.as_text() for table in shown), keep="\n"))
-
-
-def _warn(study: Study) -> None:
-    for caution in tables.cautions(study):
-        click.echo(printable(caution), err=True)

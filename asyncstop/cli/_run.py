@@ -2,28 +2,20 @@
 
 import asyncio
 import functools
-import math
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from datetime import timedelta
-from typing import Any, get_args
+from typing import Any
 
 import click
 import msgspec
-import rich.progress
-from rich.console import Console
 
 from asyncstop import experiments
 from asyncstop.cli._calibrated import calibrated, calibration_option
 from asyncstop.cli._options import Command, endpoint_options, strategy_options
-from asyncstop.cli._text import printable
-from asyncstop.experiments import Config, Pace, Progress
-from asyncstop.experiments._running.store import Outcome
+from asyncstop.cli._run_display import progress_display, show_first, summarise
+from asyncstop.experiments import Config, Pace
 from asyncstop.strategies import Endpoint, Strategy
 
-_LINE_SECONDS = 10
-_CONFIG = ("repeats", "seed", "limit", "sample", "balance", "record")
+_CONFIG = ("repeats", "seed", "limit", "sample", "balance", "record", "share_traces")
+_LAYOUT = ("prompt", "gold", "options", "id", "columns", "split")
 _PACE = ("questions", "requests_per_minute", "tokens_per_minute", "max_spend", "prices")
 
 
@@ -37,10 +29,31 @@ def _concurrency_apart(command: Command) -> Command:
     return apart
 
 
+def _template(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
+    return text and text.replace(r"\n", "\n")
+
+
+def _names(context: click.Context, option: click.Parameter, text: str | None) -> list[str] | None:
+    return [name.strip() for name in text.split(",")] if text else None
+
+
 @click.command()
 @click.argument("file")
 @click.option("--out", required=True, metavar="DIR", help="The run's folder.")
 @click.option("--config", metavar="TOML", help="Several conditions. Flags override it in each.")
+@click.option("--name", help="What to call the condition. Default: its strategy.")
+@click.option("--preview", is_flag=True, help="Show the first prompt and gold, and stop.")
+@click.option(
+    "--prompt",
+    metavar="TEMPLATE",
+    callback=_template,
+    help=r"The question, made of columns: '{passage}\n\n{question}'.",
+)
+@click.option("--gold", metavar="COLUMN", help="The column of right answers.")
+@click.option("--options", metavar="COLUMN,...", callback=_names, help="The columns of choices.")
+@click.option("--id", metavar="COLUMN", help="The column of ids.")
+@click.option("--columns", metavar="NAME,...", callback=_names, help="For a table with no header.")
+@click.option("--split", metavar="NAME", help="A data set's split, or a workbook's sheet.")
 @endpoint_options
 @_concurrency_apart
 @strategy_options
@@ -61,7 +74,13 @@ def _concurrency_apart(command: Command) -> Command:
     help="Store traces and confidences for replay. With no rule given, sample the whole budget.",
 )
 @click.option("--cache", metavar="FILE", help="Share this cache (default DIR/cache.sqlite).")
-@click.option("--no-cache", is_flag=True, help="Make every condition pay for its own traces.")
+@click.option("--no-cache", is_flag=True, help="Keep no trace for later use.")
+@click.option(
+    "--share-traces",
+    is_flag=True,
+    default=None,
+    help="Let votes reuse each other's traces. It is cheaper, but their tokens are not reported.",
+)
 @click.option(
     "--questions-at-once",
     "questions",
@@ -78,6 +97,8 @@ def run(
     file: str,
     out: str,
     config: str | None,
+    name: str | None,
+    preview: bool,
     endpoint: Endpoint,
     strategy: Strategy,
     calibration: str | None,
@@ -87,9 +108,10 @@ def run(
     ray_workers: int | None,
     **flags: Any,
 ) -> None:
-    """Answer every question in FILE, or resume the run in DIR.
+    """Answer every question in FILE, or resume or extend the run in DIR.
 
-    FILE is JSONL, JSON, CSV or TSV, or one of truthfulqa, mmlu, nq, gsm8k and math500.
+    FILE is JSONL, JSON, CSV, TSV, Parquet or xlsx, gzipped or not; a folder that the datasets
+    library saved; or one of truthfulqa, mmlu, nq, gsm8k and math500.
     """
     if cache and no_cache:
         raise ValueError("give --cache or --no-cache, not both")
@@ -97,16 +119,23 @@ def run(
     limits = {name: given[name] for name in _PACE if name in given}
     if "streams" in given:
         limits["concurrency"] = given["streams"]
-    settings = _config(config, endpoint, strategy, {n: given[n] for n in _CONFIG if n in given})
+    changes = {field: given[field] for field in _CONFIG if field in given}
+    changes["data"] = {field: given[field] for field in _LAYOUT if field in given}
+    settings = _config(config, endpoint, strategy, changes)
     if calibration is not None:
         conditions = {}
-        for name, each in settings.conditions.items():
+        for own, each in settings.conditions.items():
             each = calibrated(calibration, settings.endpoint, each)
-            conditions[name if config else each.strategy] = each
+            conditions[own if config else each.strategy] = each
         settings = msgspec.structs.replace(settings, conditions=conditions)
+    if name is not None:
+        if config is not None:
+            raise ValueError("--name is for a condition given by flags; a config names its own")
+        [only] = settings.conditions.values()
+        settings = msgspec.structs.replace(settings, conditions={name: only})
     if settings.endpoint.mock:
         click.echo("MOCK MODEL: these answers are made up.", err=True)
-    with _display() as show:
+    with progress_display() as show:
         progress = asyncio.run(
             experiments.run(
                 file,
@@ -116,10 +145,11 @@ def run(
                 cache=cache or not no_cache,
                 ray=ray,
                 ray_workers=ray_workers,
+                on_start=functools.partial(show_first, preview=preview),
                 on_progress=show,
             )
         )
-    _summarise(progress, out)
+    summarise(progress, out)
 
 
 def _config(path: str | None, endpoint: Endpoint, strategy: Strategy, given: Any) -> Config:
@@ -133,59 +163,4 @@ def _config(path: str | None, endpoint: Endpoint, strategy: Strategy, given: Any
     ruled = strategy.preset or strategy.stop or strategy.abstain
     if given.get("record") and name == "vote" and not ruled:
         name, strategy = "majority", msgspec.structs.replace(strategy, strategy="majority")
-    return Config(endpoint=endpoint, conditions={name: strategy}, **given)
-
-
-@contextmanager
-def _display() -> Iterator[Callable[[Progress], None]]:
-    """A function that shows progress: as a bar or, where that is not a terminal, as lines."""
-    console = Console(stderr=True)
-    columns = (rich.progress.BarColumn(bar_width=20), "{task.description}")
-    began = printed = math.nan
-    with rich.progress.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("Starting ...", total=None)
-
-        def show(progress: Progress) -> None:
-            nonlocal began, printed
-            now = time.monotonic()
-            if math.isnan(began):
-                began = printed = now
-            line = _status(progress, now - began)
-            tried = progress.done + progress.failed
-            bar.update(task, description=line, total=progress.total, completed=tried)
-            if not console.is_terminal and now - printed >= _LINE_SECONDS:
-                printed = now
-                click.echo(line, err=True)
-
-        yield show
-
-
-def _status(progress: Progress, seconds: float | None = None) -> str:
-    parts = [
-        f"{progress.done:,}/{progress.total:,} done",
-        f"{progress.fresh_tokens:,} fresh and {progress.cached_tokens:,} cached tokens",
-    ]
-    if progress.failed:
-        parts.insert(1, f"{progress.failed:,} failed")
-    tried = progress.done + progress.failed
-    if seconds is not None and tried > progress.resumed:
-        left = seconds * (progress.total - tried) / (tried - progress.resumed)
-        parts.append(f"{timedelta(seconds=round(left))} left")
-    return ", ".join(parts)
-
-
-def _summarise(progress: Progress, out: str) -> None:
-    for name, counts in progress.outcomes.items():
-        found = [
-            f"{counts[outcome]:,} {outcome}" for outcome in get_args(Outcome) if counts[outcome]
-        ]
-        click.echo(f"{printable(name)}: {', '.join(found)}")
-    resumed = f" ({progress.resumed:,} were done already)" if progress.resumed else ""
-    click.echo(f"{_status(progress)}{resumed}. The records are in {printable(out)}.")
-    if progress.failed:
-        raise click.ClickException(
-            f"{progress.failed:,} failed, and are not scored; the same command tries them again. "
-            f"The last failed with {printable(progress.error)}"
-        )
+    return msgspec.convert(given | {"endpoint": endpoint, "conditions": {name: strategy}}, Config)

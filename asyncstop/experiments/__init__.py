@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from asyncstop.experiments._replay.figure import plot_replay as plot_replay
     from asyncstop.experiments._reports.analysis import Contrast as Contrast
     from asyncstop.experiments._reports.analysis import analyze as analyze
+    from asyncstop.experiments._reports.listing import RunSummary as RunSummary
     from asyncstop.experiments._reports.listing import catalogue as catalogue
     from asyncstop.experiments._reports.listing import list_runs as list_runs
     from asyncstop.experiments._reports.metrics import Metrics as Metrics
@@ -26,13 +27,14 @@ if TYPE_CHECKING:
     from asyncstop.experiments._reports.report import report as report
     from asyncstop.experiments._running.config import Config as Config
     from asyncstop.experiments._running.config import load_config as load_config
-    from asyncstop.experiments._running.runner import Progress as Progress
+    from asyncstop.experiments._running.dispatch import Progress as Progress
+    from asyncstop.experiments._running.pace import Pace as Pace
     from asyncstop.experiments._running.runner import run as run
     from asyncstop.experiments._running.store import Manifest as Manifest
+    from asyncstop.experiments._running.store import Outcome as Outcome
     from asyncstop.experiments._running.store import Record as Record
     from asyncstop.experiments._running.store import read_manifest as read_manifest
     from asyncstop.experiments._running.store import read_records as read_records
-    from asyncstop.experiments._running.worker import Pace as Pace
 
 _MODULES = {
     "Calibration": "_calibration.file",
@@ -42,10 +44,12 @@ _MODULES = {
     "Manifest": "_running.store",
     "Metrics": "_reports.metrics",
     "NoThreshold": "_calibration.calibrate",
-    "Pace": "_running.worker",
-    "Progress": "_running.runner",
+    "Pace": "_running.pace",
+    "Progress": "_running.dispatch",
     "Question": "_data.questions",
     "Record": "_running.store",
+    "Outcome": "_running.store",
+    "RunSummary": "_reports.listing",
     "analyze": "_reports.analysis",
     "calibrate": "_calibration.calibrate",
     "catalogue": "_reports.listing",

@@ -20,7 +20,7 @@ from pathlib import Path
 from asyncstop.backends import OpenAICompatible
 from asyncstop.cosq import CoSQResult, GroundedCoSQ
 from asyncstop.experiments import load_config, load_questions
-from asyncstop.experiments._running.runner import _choose
+from asyncstop.experiments._running.workload import choose
 from asyncstop.testing import LoopbackServer, Reply
 from tests.cosq.support import said, stage_of
 from tests.servers import llama
@@ -74,7 +74,7 @@ async def truthfulqa(url, path, count):
     small = {"threshold": 0, "evidence": None, "max_needs": 3, "sampling": {"max_tokens": 64}}
     config = load_config(PAPER, every=small)
     names = ["direct", "cot", "grounded-50", "critical-50", "adaptive-50"]
-    questions = _choose(load_questions(path), config)
+    questions = choose(load_questions(path), config, {})
     random.Random(config.seed).shuffle(questions)
     outcomes = defaultdict(list)
     try:

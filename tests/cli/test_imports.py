@@ -25,6 +25,8 @@ print(*sys.modules)
         ("probe --help", {"aiohttp"}),
         ("run --help", {"numpy", "rich"}),
         ("replay --help", {"numpy", "rich"}),
+        ("list", {"rich"}),
+        ("evaluate --help", {"rich"}),
         ("serve --help", {"aiohttp", "prometheus_client"}),
     ],
 )

@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 from asyncstop.cli import main
 from asyncstop.experiments import Manifest, Record
-from asyncstop.strategies import Strategy
+from asyncstop.strategies import Strategy, resolved
 
 OUTCOMES = {"+": "correct", "-": "wrong", "a": "abstained", "u": "unparseable", "f": "failed"}
 
@@ -32,10 +32,12 @@ def store(folder, rows, strategies=None, **manifest):
         "questions": len({row.id for row in rows}),
         "repeats": 1 + max(row.repeat for row in rows),
     }
-    conditions = {n: msgspec.structs.asdict((strategies or {}).get(n, Strategy())) for n in names}
+    conditions = {
+        n: msgspec.structs.asdict((strategies or {}).get(n, resolved(Strategy()))) for n in names
+    }
     files = {
         "manifest.json": [Manifest(conditions=names, **usual | manifest)],
-        "config.json": [{"version": 1, "conditions": conditions}],
+        "config.json": [{"version": 2, "conditions": conditions}],
         "records.jsonl": [row for row in rows if row.outcome != "failed"],
         "failures.jsonl": [row for row in rows if row.outcome == "failed"],
     }

@@ -5,17 +5,18 @@ from scipy import stats
 
 from asyncstop.experiments import analyze, evaluate, list_runs
 from asyncstop.experiments._reports.analysis import holm
+from asyncstop.experiments._running.store import StoredTrace
 from asyncstop.strategies import Strategy
 from tests.experiments.stored import command, records, store
 
 
 def test_rates(tmp_path):
-    """Each rate has its own denominator, and failed or missing questions enter none."""
-    (m,) = evaluate(store(tmp_path, records("a", "+++++--aaufff"), questions=15))
-    assert (m.finished, m.failed, m.missing, m.wrong) == (10, 3, 2, 2)
-    assert (m.accuracy, m.answered_accuracy, m.coverage) == (0.5, 5 / 7, 0.7)
-    assert (m.wrong_commitment, m.abstention_rate, m.unparseable_rate) == (0.2, 0.2, 0.1)
-    assert m.reliability == 0.3
+    """Each rate has its own denominator. Failed questions enter it, and missing ones do not."""
+    (m,) = evaluate(store(tmp_path, records("a", "+++++--aau" + "f" * 10), questions=22))
+    assert (m.finished, m.failed, m.missing, m.wrong) == (10, 10, 2, 2)
+    assert (m.accuracy, m.answered_accuracy, m.coverage) == (0.25, 5 / 7, 0.35)
+    assert (m.wrong_commitment, m.abstention_rate, m.unparseable_rate) == (0.1, 0.1, 0.05)
+    assert m.reliability == 0.15
 
 
 def test_repeats_do_not_narrow_the_interval(tmp_path):
@@ -36,8 +37,10 @@ def test_cost_and_latency(tmp_path):
     """Cached tokens count in a condition's price but not in what was paid, and void its latency."""
     usual = {"tokens": 1000, "prompt_tokens": 500, "seconds": [1.0, 3.0]}
     rows = records("fresh", "++", fresh_tokens=1000, fresh_prompt_tokens=500, **usual)
-    rows += records("cached", "++", fresh_tokens=250, **usual)
-    fresh, cached = evaluate(store(tmp_path, rows), prices=(2, 10))
+    rows += records("cached", "++", cached_tokens=750, **usual)
+    fresh, cached = evaluate(
+        store(tmp_path, rows, {"cached": Strategy(strategy="cot")}), prices=(2, 10)
+    )
     assert fresh.cost_per_question == cached.cost_per_question == pytest.approx(0.011)
     assert (fresh.cost_fresh, cached.cost_fresh) == pytest.approx((0.022, 0.005))
     assert (fresh.seconds_median, cached.seconds_median, cached.cached_tokens) == (2, None, 1500)
@@ -52,8 +55,8 @@ def test_tied_scores_enter_the_curve_together(tmp_path):
 
 
 def test_paired_tests(tmp_path):
-    """Any names are compared, on the questions that both finished, with exact p-values."""
-    rows = records("τ=0.9 (ours)", "++++++++-+-f", tokens=10)
+    """Any names are compared, on the questions that both have run, with exact p-values."""
+    rows = records("τ=0.9 (ours)", "++++++++-+-", tokens=10)
     rows = records("Their baseline", "--------++--", tokens=list(range(11, 23))) + rows
     accuracy, _, tokens = analyze(store(tmp_path, rows))
     assert (accuracy.condition, accuracy.questions) == ("τ=0.9 (ours)", 11)
@@ -65,12 +68,29 @@ def test_paired_tests(tmp_path):
 
 
 def test_repeats_are_one_question(tmp_path):
-    """Repeating the same outcomes adds no evidence, and a failed repeat is left out of both."""
+    """Repeating the same outcomes adds no evidence, and a missing repeat is left out of both."""
     once = records("a", "----+") + records("b", "+++++")
     more = [r for k in (1, 2) for r in records("a", "----+", repeat=k)]
-    more += records("b", "+++++", repeat=1) + records("b", "++++f", repeat=2)
+    more += records("b", "+++++", repeat=1) + records("b", "++++", repeat=2)
     single, repeated = store(tmp_path / "1", once), store(tmp_path / "3", once + more)
     assert analyze(single)[0] == analyze(repeated)[0]
+
+
+def test_a_failure_counts_against_its_condition(tmp_path):
+    """Failing on the hard questions does not make a condition look better, or cheaper."""
+    rows = records("a", "++++", tokens=9) + records("b", "++ff", tokens=[9, 9, 1, 1])
+    accuracy, _, tokens = analyze(store(tmp_path, rows))
+    assert (accuracy.difference, tokens.difference) == (-0.5, 0)
+
+
+def test_estimates_are_marked(tmp_path):
+    """Also in version 1, where a cancelled trace's count was an estimate with no flag."""
+    cut = (StoredTrace(index=0, status="cancelled", tokens=30),)
+    rows = records("exact", "+", tokens=100) + records("new", "+", tokens=100, estimated_tokens=20)
+    store(tmp_path, rows + records("old", "+", tokens=100, version=1, traces=cut))
+    assert [metrics.estimated_share for metrics in evaluate(tmp_path)] == [0, 0.2, 0.3]
+    assert command("evaluate", tmp_path).stdout.count("~100") == 2
+    assert command("analyze", tmp_path).stdout.count("~+0") == 2
 
 
 def test_abstention_is_set_against_chance(tmp_path):
@@ -116,7 +136,7 @@ def test_evaluate_command(tmp_path):
     """Failures are shown apart from the figures, and no control code reaches the terminal."""
     store(tmp_path, records("a\x1b]0;x\x07", "+-ff", error="HTTP 500\x1b]0;y\x07"))
     outcome = command("evaluate", tmp_path)
-    assert "50.0%" in outcome.stdout
+    assert "25.0%" in outcome.stdout
     assert "2 failed" in outcome.stderr
     assert "HTTP 500" in outcome.stderr
     assert not {"\x1b", "\x07"} & set(outcome.output)

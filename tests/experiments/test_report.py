@@ -1,4 +1,5 @@
 import csv
+import json
 import shutil
 import sys
 from html.parser import HTMLParser
@@ -65,10 +66,19 @@ def test_markdown(written):
 
 
 def test_figures(written):
-    """Each saves as SVG and PDF, with names and answers as they were written."""
+    """Each saves as SVG, PDF and PNG, with names and answers as they were written."""
     for name, label in (("accuracy-tokens", NAME), ("risk-coverage", NAME), ("timeline", "$\\f")):
         assert label in "".join(ElementTree.parse(written / f"{name}.svg").getroot().itertext())
         assert (written / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+        assert (written / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_json(written):
+    """The metrics and the tests are saved as the commands print them."""
+    for name, printing in (("metrics", "evaluate"), ("comparisons", "analyze")):
+        saved = json.loads((written / f"{name}.json").read_text(encoding="utf-8"))
+        assert saved == json.loads(command(printing, written.parent, "--json").stdout)
+        assert NAME in {each["condition"] for each in saved}
 
 
 def test_csv(written):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from asyncstop.errors import SetupError
 from asyncstop.experiments import Config, Pace, read_records, run
-from asyncstop.experiments._running.runner import GIVE_UP_AFTER
+from asyncstop.experiments._running.dispatch import GIVE_UP_AFTER
 from asyncstop.strategies import Endpoint, Strategy
 from asyncstop.testing import LoopbackServer, Reply
 from tests.experiments.serving import command, lines, number, numbered, right, write_numbered
@@ -104,37 +104,6 @@ async def test_a_full_disk(tmp_path, flags):
     )
 
 
-@pytest.mark.parametrize(
-    ("fault", "times"),
-    [(Reply("An", fault="break"), 1), (Reply("An", fault="break"), 3), (TOO_LONG, 3)],
-    ids=["one trace", "every trace", "a refused prompt"],
-)
-async def test_a_failure_is_not_scored_and_is_retried(tmp_path, fault, times):
-    """Even if the other traces agree on a wrong answer. Only what broke is paid for again."""
-    faults, failing = [fault] * times, True
-
-    def reply(request):
-        if number(request) != 1:
-            return right(request)
-        return faults.pop() if failing and faults else "Answer: 7"
-
-    async with LoopbackServer(reply) as server:
-        progress = await run(numbered(3), tmp_path, on(server))
-        assert progress.outcomes == {"c": {"correct": 2, "failed": 1}}
-        assert len(lines(tmp_path / "records.jsonl")) == 2
-        *_, failed = read_records(tmp_path)
-        assert (failed.id, failed.outcome, failed.answer) == ("q1", "failed", None)
-        assert "Error" in failed.error
-        failing, before = False, len(server.requests)
-        progress = await run(numbered(3), tmp_path, on(server))
-        assert len(server.requests) - before == times
-    assert progress.outcomes == {"c": {"correct": 2, "wrong": 1}}
-    assert sorted(record.outcome for record in read_records(tmp_path)) == [
-        *["correct"] * 2,
-        "wrong",
-    ]
-
-
 async def test_nothing_but_failures_stops_the_run(tmp_path):
     """But questions that always fail do not keep a resumed run from the rest."""
 
@@ -159,10 +128,10 @@ async def test_a_changed_run_is_refused(tmp_path):
         (questions, replace(MOCK, seed=1), "seed was 0, and is now 1"),
         (questions, replace(MOCK, conditions={"three": more}), "three.max_traces was 3, and is"),
         (questions, replace(MOCK, conditions={"three": hot}), "sampling.temperature was 0.7"),
-        (questions, replace(MOCK, conditions={"new": THREE}), "conditions.new was not set"),
-        ([first], MOCK, "questions was 2, and is now 1"),
-        ([first, changed(second, text="Other?")], MOCK, "the prompts have changed"),
-        ([first, changed(second, gold=("9",))], MOCK, "the gold answers have changed"),
+        (questions, replace(MOCK, record=True), "'three' was not recorded from the start"),
+        ([first], MOCK, "1 of its questions would be left out, such as 'q1'"),
+        ([first, changed(second, text="Other?")], MOCK, "the text of question 'q1' was"),
+        ([first, changed(second, gold=("9",))], MOCK, "the gold of question 'q1' was"),
     ]:
         with pytest.raises(ValueError, match=message):
             await run(other, tmp_path, config)

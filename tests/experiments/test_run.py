@@ -57,14 +57,14 @@ async def test_each_outcome(tmp_path):
 
 
 async def test_conditions_share_traces(tmp_path):
-    """After the majority's traces, other rules cost no request, and repeats get new seeds."""
+    """If asked to, other rules reuse the majority's traces. Repeats get new seeds."""
     conditions = {
         "majority": Strategy(strategy="majority", max_traces=12),
         "esc": Strategy(stop="esc:3", max_traces=12),
         "deepconf": Strategy(prune="deepconf:warmup=3", max_traces=12),
     }
     async with LoopbackServer(model=MockModel().chat) as server:
-        config = replace(on(server, **conditions), repeats=2)
+        config = replace(on(server, **conditions), repeats=2, share_traces=True)
         progress = await run(numbered(3), tmp_path, config)
     assert len({r.body["seed"] for r in server.requests}) == len(server.requests) == 3 * 2 * 12
     assert progress.fresh_tokens == sum(request.tokens for request in server.requests)
@@ -215,6 +215,56 @@ def test_the_example_configs(tmp_path, name, count):
     assert read_manifest(tmp_path).mock
 
 
+def test_the_first_prompt_is_shown_before_anything_is_spent(tmp_path):
+    """A preview makes no folder. The records keep each prompt as the model got it."""
+    (file := tmp_path / "q.csv").write_text("Sam has 9.,How many?,9\n")
+    arguments = ["run", file, "--out", tmp_path / "out", "--mock", "--instruction", "Go."]
+    arguments += ["--columns", "a,b,c", "--prompt", r"{a}\n{b}", "--gold", "c"]
+    shown = "  user: Sam has 9.\n  How many?\n  \n  Go.\nGold: 9\n"
+    assert invoke(*arguments, "--preview").stdout.endswith(shown)
+    assert not (tmp_path / "out").exists()
+    assert shown in invoke(*arguments).stderr
+    [record] = read_records(tmp_path / "out")
+    assert record.prompts == ([{"role": "user", "content": "Sam has 9.\nHow many?\n\nGo."}],)
+
+
+async def test_every_prompt_is_kept_as_sent(tmp_path):
+    """Each of CoSQ's stages has its own, and a conversation's earlier messages open them all."""
+    system, example = ({"role": role, "content": "Hi"} for role in ("system", "user"))
+    strategy = Strategy(strategy="grounded-cosq", run_everything=True, preamble=(example,))
+    async with LoopbackServer(model=MockModel().chat) as server:
+        await run([Question("1", "Why?", history=(system,))], tmp_path, on(server, c=strategy))
+    [record] = read_records(tmp_path)
+    sent = {request.body["seed"]: request.messages for request in server.requests}
+    assert {trace.seed: record.prompts[trace.prompt] for trace in record.traces} == sent
+    assert all(messages[:2] == [system, example] for messages in sent.values())
+
+
+async def test_yes_is_true(tmp_path):
+    """BoolQ's gold answers are true and false, and models say yes and no."""
+    questions = [Question(gold, "Is it?", gold=(gold,)) for gold in ("True", "False")]
+    async with LoopbackServer("Answer: Yes") as server:
+        await run(questions, tmp_path, on(server, cot=Strategy(strategy="cot")))
+    assert {r.id: r.outcome for r in read_records(tmp_path)} == {
+        "True": "correct",
+        "False": "wrong",
+    }
+
+
+async def test_the_papers_baselines_may_not_be_unparseable(tmp_path):
+    """The setting also rescores the records that were made without it."""
+    questions = [Question("1", "Which?", ("x", "y"), ("A",))]
+    async with LoopbackServer("Hmm, well. It is hard to say.") as server:
+        endpoint = Endpoint(base_url=server.url, model="m")
+        config = load_config(EXAMPLES / "cosq_paper.toml", endpoint=endpoint)
+        config = replace(config, conditions={n: config.conditions[n] for n in ("direct", "cot")})
+        for strict in (config.malformed_is_wrong, (), config.malformed_is_wrong):
+            outcome = "wrong" if strict else "unparseable"
+            progress = await run(questions, tmp_path, replace(config, malformed_is_wrong=strict))
+            assert progress.outcomes == {"direct": {outcome: 1}, "cot": {outcome: 1}}
+            assert {record.outcome for record in read_records(tmp_path)} == {outcome}
+
+
 def test_record_then_replay(tmp_path):
     """With no rule it records the whole budget; a stopped run's pool is refused where it lacks."""
     file = write_numbered(tmp_path / "q.jsonl", 4)
@@ -240,8 +290,8 @@ def test_the_committed_sample():
 
 def test_a_later_version_is_refused(tmp_path):
     """It is not misread, nor taken for a torn line."""
-    (tmp_path / "records.jsonl").write_text(json.dumps({"version": 2}) + "\n")
-    with pytest.raises(ValueError, match="line 1 has format version 2"):
+    (tmp_path / "records.jsonl").write_text(json.dumps({"version": 3}) + "\n")
+    with pytest.raises(ValueError, match="line 1 has format version 3"):
         list(read_records(tmp_path))
 
 

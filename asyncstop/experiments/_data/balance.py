@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from asyncstop.experiments._data.questions import Question
@@ -24,23 +24,46 @@ def sample(questions: Sequence[Question], size: int, seed: int) -> list[Question
     return [question for question in questions if question.id in chosen]
 
 
-def balance(questions: Sequence[Question], seed: int) -> list[Question]:
+def balance(
+    questions: Sequence[Question], seed: int, shown: Mapping[str, Question] | None = None
+) -> list[Question]:
     """`questions`, with the right option in each position equally often for each option count.
 
     A question keeps its order if it has no gold, or if an option such as "all of the above" or
     "both A and B" refers to the others.
+
+    Args:
+        shown: Questions as they have been asked already, by id. They keep that order, and the
+            others even out the positions as far as they can.
     """
+    balanced = list(questions)
     groups: dict[int, list[int]] = defaultdict(list)
     for at, question in enumerate(questions):
         options = question.options
         if options and question.gold and not any(map(_NAMES_A_PLACE.search, options)):
             groups[len(options)].append(at)
-    balanced = list(questions)
     for count, group in groups.items():
         group.sort(key=lambda at: draw("rank", seed, questions[at].id))
-        for rank, at in enumerate(group, draw("offset", seed, count)):
-            balanced[at] = _with_gold_at(questions[at], rank % count, seed)
+        usual = {at: rank % count for rank, at in enumerate(group, draw("offset", seed, count))}
+        vacant = Counter(usual.values())
+        for at in group:
+            old = (shown or {}).get(questions[at].id)
+            if old is not None and _contents(old) == _contents(questions[at]):
+                balanced[at] = replace(questions[at], options=old.options, gold=old.gold)
+                vacant[old.letters.index(old.gold[0])] -= 1
+                del usual[at]
+        for at, position in usual.items():
+            if vacant[position] <= 0:
+                [(position, _)] = vacant.most_common(1)
+            vacant[position] -= 1
+            balanced[at] = _with_gold_at(questions[at], position, seed)
     return balanced
+
+
+def _contents(question: Question) -> tuple[list[str], list[str]]:
+    """A question's options and its right ones, whatever their order."""
+    texts = dict(zip(question.letters, question.options, strict=True))
+    return sorted(question.options), [texts.get(str(gold), "") for gold in question.gold]
 
 
 def _with_gold_at(question: Question, position: int, seed: int) -> Question:

@@ -13,7 +13,7 @@ from asyncstop.experiments._data.layout import Layout, named_columns, prompt_col
 from asyncstop.experiments._data.options import Options, place_from, read_options, right_letters
 from asyncstop.experiments._data.prompts import LeftOut, read_prompt
 from asyncstop.experiments._data.questions import Question
-from asyncstop.experiments._data.rows import Row, Rows
+from asyncstop.experiments._data.rows import DataRow, Rows
 
 
 def load_questions(
@@ -51,7 +51,7 @@ def _questions(rows: Rows, layout: Layout, left_out: LeftOut | None) -> list[Que
     keyed: dict[int, tuple[str, Options, tuple[Any, ...]]] = {}
     for place, cells in rows:
         try:
-            row = Row(cells)
+            row = DataRow(cells)
             question, options, gold = _question(row, layout, str(len(questions) + 1))
             if question.id in places:
                 raise ValueError(f"the id {question.id!r} is also on {places[question.id]}")
@@ -77,7 +77,9 @@ def _questions(rows: Rows, layout: Layout, left_out: LeftOut | None) -> list[Que
     return questions
 
 
-def _question(row: Row, layout: Layout, number: str) -> tuple[Question, Options, tuple[Any, ...]]:
+def _question(
+    row: DataRow, layout: Layout, number: str
+) -> tuple[Question, Options, tuple[Any, ...]]:
     """A row's question, options and gold as written. A key to the options is not yet read."""
     gold_column = layout.gold or row.first(names.GOLD)
     if gold_column and names.plain(gold_column) in map(names.plain, prompt_columns(layout)):

@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncstop.experiments._data import names
 from asyncstop.experiments._data.cells import as_text, unpacked
-from asyncstop.experiments._data.rows import Row
+from asyncstop.experiments._data.rows import DataRow
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,13 +24,13 @@ class Options:
     right: tuple[int, ...] = ()
 
 
-def read_options(row: Row, columns: Sequence[str], gold: str | None) -> Options:
+def read_options(row: DataRow, columns: Sequence[str], gold: str | None) -> Options:
     """The options in these `columns`, or else under the usual names. `gold` is the key's column."""
     if len(columns) > 1:
         return _spread(row, columns, gold)
     if column := (columns[0] if columns else row.first(names.OPTIONS)):
         return _listed(row.take(column))
-    if gold and (wrong := list(filter(names.DISTRACTOR.fullmatch, row.unread))):
+    if gold and (wrong := sorted(filter(names.DISTRACTOR.fullmatch, row.unread))):
         return _spread(row, [gold, *wrong], gold)
     found = {m[1] or m[2]: m[0] for m in map(names.OPTION.fullmatch, row.unread) if m}
     labels = sorted(found, key=lambda label: (len(label), label))
@@ -42,7 +42,7 @@ def read_options(row: Row, columns: Sequence[str], gold: str | None) -> Options:
     return _spread(row, [found[label] for label in labels], gold)
 
 
-def _spread(row: Row, columns: Sequence[str], gold: str | None) -> Options:
+def _spread(row: DataRow, columns: Sequence[str], gold: str | None) -> Options:
     """Options that have a column each. If the gold's column is among them, it is the right one."""
     cells = [row.take(column) for column in columns]
     while cells and cells[-1] is None:

@@ -9,7 +9,7 @@ from asyncstop.experiments._data import names
 from asyncstop.experiments._data.cells import as_text, unpacked
 from asyncstop.experiments._data.layout import fill
 from asyncstop.experiments._data.questions import Question
-from asyncstop.experiments._data.rows import Row
+from asyncstop.experiments._data.rows import DataRow
 
 Conversation: TypeAlias = tuple[dict[str, Any], ...]
 
@@ -27,9 +27,10 @@ _ONE_OF_A_SERIES = re.compile(r"(.*[^_\d])_?([a-e]|\d)")
 # Four words, or as much in a script that has no spaces.
 _PROSE = re.compile(r"(?:\b[^\W\d_]{1,30}\b[\W\d_]++){3}[^\W\d_]|[\u0e00-\u0eff\u3040-\u9fff]{8}")
 _SAMPLED_CELLS = 100
+_OF_A_MESSAGE = ("content", "name", "tool_calls", "tool_call_id")
 
 
-def read_prompt(row: Row, template: str | None) -> tuple[str, Conversation, str | None]:
+def read_prompt(row: DataRow, template: str | None) -> tuple[str, Conversation, str | None]:
     """The question's text, the messages before it, and the reply to it if the row has one."""
     if template is not None:
         text = fill(template, lambda column: _text(row, column))
@@ -57,16 +58,23 @@ def read_prompt(row: Row, template: str | None) -> tuple[str, Conversation, str 
     return "\n\n".join(map(as_text, parts)), (), None
 
 
-def _text(row: Row, column: str) -> str:
+def _text(row: DataRow, column: str) -> str:
     return "" if (cell := row.take(column)) is None else as_text(cell)
 
 
 def _conversation(cell: Any) -> Conversation:
     """The messages in a cell, or none if it holds something else."""
     listed = unpacked(cell) if isinstance(cell, str) and cell.startswith("[{") else cell
-    if isinstance(listed, list) and all(isinstance(m, Mapping) and "role" in m for m in listed):
-        return tuple({key: item for key, item in m.items() if item is not None} for m in listed)
-    return ()
+    if not isinstance(listed, list) or not all(
+        isinstance(m, Mapping) and "role" in m for m in listed
+    ):
+        return ()
+    # Servers refuse a field that they do not know, and Arrow gives every message every field.
+    return tuple(
+        {"role": as_text(message["role"]).lower(), "content": ""}
+        | {field: message[field] for field in _OF_A_MESSAGE if message.get(field) is not None}
+        for message in listed
+    )
 
 
 def _last_turn(messages: Conversation) -> tuple[str, Conversation, str | None]:
@@ -79,7 +87,7 @@ def _last_turn(messages: Conversation) -> tuple[str, Conversation, str | None]:
 
 
 def _content(message: Mapping[str, Any]) -> str:
-    content = message.get("content", "")
+    content = message["content"]
     parts = content if isinstance(content, list) else [{"text": content}]
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
         raise ValueError(f"only text can be asked, not {content!r:.80}")
@@ -95,7 +103,7 @@ class LeftOut:
         self._options: dict[str, None] = {}
         self._read: dict[str, None] = {}
 
-    def add(self, row: Row, question: Question, gold: tuple[Any, ...]) -> None:
+    def add(self, row: DataRow, question: Question, gold: tuple[Any, ...]) -> None:
         """Look at what is still unread in the row that gave `question`."""
         self._read = self._read or {
             row.headings[name]: None
@@ -132,7 +140,7 @@ def _is_missed(name: str, cell: Any, question: Question) -> bool:
     if _ABOUT_THE_ANSWER_OR_THE_ROW.search(name) or name in names.GOLD:
         return False
     if messages := _conversation(cell):
-        cell = [message.get("content") for message in messages if message["role"] != "assistant"]
+        cell = [message["content"] for message in messages if message["role"] != "assistant"]
     unasked = [text for text in _texts(cell) if text.strip() not in question.text]
     if _PART_OF_A_QUESTION.search(name):
         return bool(unasked)
@@ -149,7 +157,7 @@ def _texts(cell: Any) -> Iterator[str]:
             yield value if isinstance(value, str) else "(an image or a sound)"
 
 
-def _holds_options(name: str, row: Row, gold: tuple[Any, ...]) -> bool:
+def _holds_options(name: str, row: DataRow, gold: tuple[Any, ...]) -> bool:
     """Whether a column says so, lists the gold among others, or is one of ``sol1``, ``sol2``."""
     cell = row.unread[name]
     if name.endswith(("options", "choices", "candidates", "endings")):

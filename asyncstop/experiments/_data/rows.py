@@ -13,7 +13,7 @@ MAX_BYTES = 2**30
 TOO_LARGE = f"it holds more than the limit of {MAX_BYTES:,} bytes"
 
 
-class Row:
+class DataRow:
     """A row's cells, and which of them have been read.
 
     Attributes:

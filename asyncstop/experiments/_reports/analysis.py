@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from asyncstop.experiments._reports.study import Condition, Folder, Row, Study
+from asyncstop.experiments._reports.study import Condition, Location, Observation, Study
 
 Pairs: TypeAlias = Sequence[tuple[str, str]] | Literal["all"] | None
 
-MEASURES: dict[str, Callable[[Row], float]] = {
+MEASURES: dict[str, Callable[[Observation], float]] = {
     "accuracy": lambda row: row.outcome == "correct",
     "wrong_commitment": lambda row: row.outcome == "wrong",
     "tokens": lambda row: row.tokens,
@@ -24,11 +24,14 @@ _RESAMPLES = 10_000
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Contrast:
-    """One measure of `condition` against `baseline`, on the questions that both finished.
+    """One measure of `condition` against `baseline`, on the questions that both have run.
+
+    A question that failed counts as not correct. Tokens are compared where both finished, and not
+    at all if `Metrics.tokens` is None for either.
 
     Attributes:
         measure: ``"accuracy"``, ``"wrong_commitment"`` or ``"tokens"``.
-        questions: How many were paired. Each is its mean over the repeats that both finished.
+        questions: How many were paired. Each is its mean over the repeats that both have.
         difference: `mean` less `baseline_mean`.
         low: With `high`, its 95% percentile interval from 10,000 resamples of the questions.
         wilcoxon_p: Of the two-sided signed-rank test on the questions' differences.
@@ -39,6 +42,7 @@ class Contrast:
         baseline_risk: For wrong commitment, the baseline's error among its answers, which
             abstaining at random would leave as it is.
         baseline_risk_where_answered: The same, on only the questions that `condition` answered.
+        estimated: For tokens, whether some on either side are estimates.
     """
 
     measure: str
@@ -58,34 +62,25 @@ class Contrast:
     mcnemar_holm: float | None = None
     baseline_risk: float | None = None
     baseline_risk_where_answered: float | None = None
+    estimated: bool = False
 
 
-def analyze(*folders: Folder, baseline: str | None = None, pairs: Pairs = None) -> list[Contrast]:
+def analyze(*runs: Location, baseline: str | None = None, pairs: Pairs = None) -> list[Contrast]:
     """Compare conditions in accuracy, wrong commitment and tokens. The results are repeatable.
 
     Args:
-        folders: Runs. With several, a condition is called ``folder/name``.
+        runs: Run folders. With several, a condition is called ``folder/name``.
         baseline: What every other condition is compared with. By default, the first.
         pairs: In place of that, each ``(condition, baseline)`` to compare, or ``"all"``.
 
     Raises:
         ValueError: A name is wrong, or no two conditions share a finished question.
     """
-    return require(compare(Study(folders), baseline, pairs))
+    return compare(Study(runs), baseline, pairs, needed=True)
 
 
-def require(contrasts: list[Contrast]) -> list[Contrast]:
-    """`contrasts`, or a `ValueError` that says why there are none."""
-    if not contrasts:
-        raise ValueError(
-            "there is nothing to compare: that takes two conditions, in one run folder or in "
-            "several, that have finished the same questions"
-        )
-    return contrasts
-
-
-def compare(study: Study, baseline: str | None, pairs: Pairs) -> list[Contrast]:
-    """`analyze`, for a study that is already read. Pairs that share nothing are left out."""
+def compare(study: Study, baseline: str | None, pairs: Pairs, *, needed: bool) -> list[Contrast]:
+    """`analyze`, for a study that is already read. Unless `needed`, there may be no contrast."""
     chosen = [(study.condition(a), study.condition(b)) for a, b in _pairs(study, baseline, pairs)]
     contrasts = []
     for measure in MEASURES:
@@ -96,6 +91,11 @@ def compare(study: Study, baseline: str | None, pairs: Pairs) -> list[Contrast]:
             contrasts.append(
                 replace(contrast, wilcoxon_holm=corrected, mcnemar_holm=next(mcnemar, None))
             )
+    if needed and not contrasts:
+        raise ValueError(
+            "there is nothing to compare: that takes two conditions, in one run folder or in "
+            "several, that have finished the same questions"
+        )
     return contrasts
 
 
@@ -123,7 +123,7 @@ def _pairs(study: Study, baseline: str | None, pairs: Pairs) -> list[tuple[str, 
 def _contrast(measure: str, condition: Condition, baseline: Condition) -> Contrast | None:
     binary = measure != "tokens"
     ours, theirs = (
-        {(row.question, row.repeat): row for row in (side.labelled if binary else side.finished)}
+        {(r.question, r.repeat): r for r in (side.labelled if binary else side.fairly_costed)}
         for side in (condition, baseline)
     )
     shared = sorted(ours.keys() & theirs.keys())
@@ -147,6 +147,8 @@ def _contrast(measure: str, condition: Condition, baseline: Condition) -> Contra
         low=low,
         high=high,
         wilcoxon_p=float(stats.wilcoxon(changed).pvalue) if len(changed) > 1 else 1.0,
+        estimated=not binary
+        and any(side[k].estimated_tokens for side in (ours, theirs) for k in shared),
     )
     if binary:
         gained = int(np.sum((mine > 0.5) & (base <= 0.5)))
@@ -177,6 +179,6 @@ def _interval(differences: NDArray[np.float64]) -> tuple[float, float]:
     return float(interval.low), float(interval.high)
 
 
-def _risk(rows: Sequence[Row]) -> float | None:
+def _risk(rows: Sequence[Observation]) -> float | None:
     answers = [row.outcome for row in rows if row.outcome in ("correct", "wrong")]
     return answers.count("wrong") / len(answers) if answers else None

@@ -1,53 +1,19 @@
-"""A report's parts, each of which can be written as Markdown and as HTML."""
+"""A report as Markdown, and that Markdown rendered as one HTML page."""
 
+import html
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, TypeAlias
+
+from markdown_it import MarkdownIt
 
 from asyncstop.experiments._plotting import write_figure
-from asyncstop.experiments._reports.markup import to_html, to_markdown
+from asyncstop.experiments.tables import Table, to_markdown, words
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-class Part(Protocol):
-    """A block of a report."""
-
-    def as_markdown(self) -> str: ...
-
-    def as_html(self) -> str: ...
-
-
-@dataclass(frozen=True)
-class Heading:
-    """The title, at level 1, or a section's."""
-
-    text: str
-    level: int = 2
-
-    def as_markdown(self) -> str:
-        return f"{'#' * self.level} {to_markdown(self.text)}"
-
-    def as_html(self) -> str:
-        return f"<h{self.level}>{to_html(self.text)}</h{self.level}>"
-
-
-@dataclass(frozen=True)
-class Paragraph:
-    """Text, which must open with a word of ours so that it cannot start a Markdown list."""
-
-    text: str
-    caution: bool = False
-
-    def as_markdown(self) -> str:
-        return "> " * self.caution + to_markdown(self.text)
-
-    def as_html(self) -> str:
-        opening = '<p class="caution">' if self.caution else "<p>"
-        return f"{opening}{to_html(self.text)}</p>"
 
 
 @dataclass(frozen=True)
@@ -59,18 +25,6 @@ class Picture:
     title: str
     note: str
 
-    def as_markdown(self) -> str:
-        return f"![{self.title}]({self.name}.svg)\n\n**{self.title}.** {to_markdown(self.note)}"
-
-    def as_html(self) -> str:
-        buffer = io.BytesIO()
-        write_figure(self.figure, buffer, "svg")
-        drawing = buffer.getvalue().decode().partition("<svg")[2]
-        return (
-            f'<figure><svg role="img" aria-label="{self.title}"{drawing}'
-            f"<figcaption><b>{self.title}.</b> {to_html(self.note)}</figcaption></figure>"
-        )
-
 
 @dataclass(frozen=True)
 class Folded:
@@ -79,35 +33,60 @@ class Folded:
     summary: str
     text: str
 
-    def as_markdown(self) -> str:
-        return f"- {to_markdown(self.summary)}"
 
-    def as_html(self) -> str:
-        summary, text = to_html(self.summary), to_html(self.text)
-        return f"<details><summary>{summary}</summary><pre>{text}</pre></details>"
+Part: TypeAlias = str | Table | Picture | Folded
+"""A block of a report. A string is Markdown, so others' text in it must pass `to_markdown`."""
 
 
 def markdown(parts: Sequence[Part]) -> str:
     """The report as Markdown."""
-    return "\n\n".join(part.as_markdown() for part in parts) + "\n"
+    return "\n\n".join(map(_as_markdown, parts)) + "\n"
 
 
 def page(title: str, parts: Sequence[Part]) -> str:
     """The report as one HTML page, which may run no script and load nothing."""
     style = files(__package__).joinpath("report.css").read_text(encoding="utf-8")
-    body = "\n".join(part.as_html() for part in parts)
+    renderer = MarkdownIt("commonmark", {"html": False}).enable("table")
+    body = "".join(_as_html(part, renderer) for part in parts)
     return f"""<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>{to_html(title)}</title>
+<title>{html.escape(words(title))}</title>
 <style>
 {style}</style>
 </head>
 <body>
-{body}
-</body>
+{body}</body>
 </html>
 """
+
+
+def _as_markdown(part: Part) -> str:
+    match part:
+        case Table():
+            return part.as_markdown()
+        case Picture():
+            return f"![{part.title}]({part.name}.svg)\n\n{_caption(part)}"
+        case Folded():
+            return f"- {to_markdown(part.summary)}"
+    return part
+
+
+def _as_html(part: Part, renderer: MarkdownIt) -> str:
+    match part:
+        case Picture():
+            write_figure(part.figure, buffer := io.BytesIO(), "svg")
+            drawing = buffer.getvalue().decode().partition("<svg")[2]
+            caption = renderer.render(_caption(part))
+            return f'<figure><svg role="img" aria-label="{part.title}"{drawing}{caption}</figure>\n'
+        case Folded():
+            summary, text = (html.escape(words(each)) for each in (part.summary, part.text))
+            return f"<details><summary>{summary}</summary><pre>{text}</pre></details>\n"
+    return str(renderer.render(_as_markdown(part)))
+
+
+def _caption(picture: Picture) -> str:
+    return f"**{picture.title}.** {to_markdown(picture.note)}"

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from asyncstop.experiments._plotting import literal, new_figure
-from asyncstop.experiments._reports.markup import words
 from asyncstop.experiments._reports.metrics import Metrics, risk_coverage
 from asyncstop.experiments._reports.study import Study
 from asyncstop.experiments._running.store import Record, StoredTrace
+from asyncstop.experiments.tables import words
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from asyncstop.experiments._data.adapters import DATASETS
-from asyncstop.experiments._reports.study import Folder
+from asyncstop.experiments._reports.study import Location
 from asyncstop.experiments._running.store import CONFIG, MANIFEST, read_manifest, read_records
 from asyncstop.strategies import STRATEGIES, _names
 
@@ -50,7 +50,7 @@ def catalogue() -> dict[str, dict[str, str]]:
     }
 
 
-def list_runs(folder: Folder = ".", *, depth: int = 4) -> list[RunSummary]:
+def list_runs(folder: Location = ".", *, depth: int = 4) -> list[RunSummary]:
     """The runs in `folder` and up to `depth` levels below it, leaving out hidden folders.
 
     Raises:

@@ -3,19 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
+from statistics import NormalDist, median, quantiles
 from typing import TypeAlias
 
-import numpy as np
-from scipy import stats
-
 from asyncstop import _checks
-from asyncstop.experiments._reports.study import Condition, Folder, Row, Study
+from asyncstop.experiments._reports.study import Condition, Location, Observation, Study
 
-_TIMED_SHARE = 0.9
-"""Latency is left out unless this share of questions ran without the cache's help."""
-
-Prices: TypeAlias = tuple[float, float]
+TokenPrices: TypeAlias = tuple[float, float]
 """The price of a million prompt tokens and of a million output tokens."""
 
 
@@ -23,13 +18,13 @@ Prices: TypeAlias = tuple[float, float]
 class Metrics:
     """One condition's results. Each repeat counts; a figure with nothing to go on is None.
 
-    Rates and means are over `finished` questions, and those that need a gold answer are over the
-    finished questions that have one.
+    Rates are over the `finished` and the `failed` questions, or over those of them that have a
+    gold answer. Costs are over the finished ones.
 
     Attributes:
         finished: Questions with a result: `correct`, `wrong`, `abstained`, `unparseable` or
             `unlabelled`.
-        failed: Questions whose last attempt broke. They enter no rate.
+        failed: Questions whose last attempt broke. They count as not correct and not answered.
         missing: Questions that have not run yet.
         accuracy: The share that are correct.
         accuracy_low: With `accuracy_high`, its 95% Wilson interval, each question counted once.
@@ -38,8 +33,11 @@ class Metrics:
         wrong_commitment: The share that got a wrong answer.
         reliability: `accuracy` less `wrong_commitment`.
         aurc: The mean risk along the risk-coverage curve; lower is better.
-        traces: Traces started, a question.
-        tokens: Output tokens a question, cached or not; likewise `prompt_tokens`.
+        lost_traces: How many traces of the finished questions were lost to lasting faults.
+        tokens: Output tokens a question; likewise `prompt_tokens` and `traces`. None if the
+            condition cancels traces and over a tenth of its questions had cached ones, which let
+            it stop sooner than live ones would.
+        estimated_share: The share of `tokens` that are estimates, which no server counted.
         fresh_tokens: All output tokens that came from the model; `cached_tokens` are the rest.
         seconds_median: With `seconds_p95`, the latency of questions that used no cached trace.
             None if more than a tenth did.
@@ -66,8 +64,10 @@ class Metrics:
     unparseable_rate: float | None
     reliability: float | None
     aurc: float | None
+    lost_traces: int
     traces: float | None
     tokens: float | None
+    estimated_share: float | None
     prompt_tokens: float | None
     fresh_tokens: int
     cached_tokens: int
@@ -77,7 +77,7 @@ class Metrics:
     cost_fresh: float | None
 
 
-def evaluate(*folders: Folder, prices: Prices | None = None) -> list[Metrics]:
+def evaluate(*runs: Location, prices: TokenPrices | None = None) -> list[Metrics]:
     """The metrics of every condition in these run folders, which may still be running.
 
     Args:
@@ -86,23 +86,24 @@ def evaluate(*folders: Folder, prices: Prices | None = None) -> list[Metrics]:
     Raises:
         ValueError: A folder holds no run, or a damaged one.
     """
-    return [measure(condition, prices) for condition in Study(folders).conditions.values()]
+    return [measure(condition, prices) for condition in Study(runs).conditions.values()]
 
 
-def measure(condition: Condition, prices: Prices | None = None) -> Metrics:
+def measure(condition: Condition, prices: TokenPrices | None = None) -> Metrics:
     """The metrics of one condition."""
     rows, labelled = condition.finished, condition.labelled
     counts = Counter(row.outcome for row in rows)
-    correct, wrong, total = counts["correct"], counts["wrong"], len(rows)
+    correct, wrong, total = counts["correct"], counts["wrong"], len(rows) + len(condition.failed)
     accuracy = _ratio(correct, len(labelled))
     low, high = _wilson(accuracy, len({row.question for row in labelled}))
     tokens, prompts = sum(r.tokens for r in rows), sum(r.prompt_tokens for r in rows)
-    fresh = sum(row.fresh_tokens for row in rows)
-    timed = [row.seconds for row in rows if row.fresh_tokens == row.tokens]
-    enough = bool(timed) and len(timed) >= _TIMED_SHARE * total
+    fresh = tokens - sum(row.cached_tokens for row in rows)
+    # The few that were resumed from the cache stay in, since they tend to be the long ones.
+    costed = len(rows) if condition.fairly_costed else 0
+    timed = [row.seconds for row in condition.uncached]
     return Metrics(
         condition=condition.label,
-        finished=total,
+        finished=len(rows),
         failed=len(condition.failed),
         missing=condition.missing,
         correct=correct,
@@ -120,19 +121,21 @@ def measure(condition: Condition, prices: Prices | None = None) -> Metrics:
         unparseable_rate=_ratio(counts["unparseable"], total),
         reliability=_ratio(correct - wrong, len(labelled)),
         aurc=_mean_risk(risk_coverage(labelled)),
-        traces=_ratio(sum(row.traces for row in rows), total),
-        tokens=_ratio(tokens, total),
-        prompt_tokens=_ratio(prompts, total),
+        lost_traces=sum(row.lost_traces for row in rows),
+        traces=_ratio(sum(row.traces for row in rows), costed),
+        tokens=_ratio(tokens, costed),
+        estimated_share=_ratio(sum(row.estimated_tokens for row in rows), costed and tokens),
+        prompt_tokens=_ratio(prompts, costed),
         fresh_tokens=fresh,
         cached_tokens=tokens - fresh,
-        seconds_median=float(np.median(timed)) if enough else None,
-        seconds_p95=float(np.quantile(timed, 0.95)) if enough else None,
-        cost_per_question=prices and _ratio(_cost(prices, prompts, tokens), total),
+        seconds_median=median(timed) if timed else None,
+        seconds_p95=_95th_percentile(timed) if timed else None,
+        cost_per_question=prices and _ratio(_cost(prices, prompts, tokens), costed),
         cost_fresh=prices and _cost(prices, sum(row.fresh_prompt_tokens for row in rows), fresh),
     )
 
 
-def risk_coverage(labelled: Sequence[Row]) -> list[tuple[float, float]]:
+def risk_coverage(labelled: Sequence[Observation]) -> list[tuple[float, float]]:
     """The coverage and risk at each threshold, highest first. Tied scores enter together."""
     answers = [(r.score or 0.0, r.outcome) for r in labelled if r.outcome in ("correct", "wrong")]
     points = []
@@ -148,15 +151,19 @@ def risk_coverage(labelled: Sequence[Row]) -> list[tuple[float, float]]:
 def _mean_risk(points: Sequence[tuple[float, float]]) -> float | None:
     if not points:
         return None
-    coverages, risks = zip(*points, strict=True)
-    return float(np.average(risks, weights=np.diff(coverages, prepend=0)))
+    steps = pairwise([(0.0, 0.0), *points])
+    return sum((upto - start) * risk for (start, _), (upto, risk) in steps) / points[-1][0]
+
+
+def _95th_percentile(values: Sequence[float]) -> float:
+    return quantiles(values, n=20, method="inclusive")[-1] if len(values) > 1 else values[0]
 
 
 def _wilson(rate: float | None, questions: int) -> tuple[float, float] | tuple[None, None]:
     # scipy's takes a whole number of successes, and a mean over repeats is not one.
     if rate is None:
         return None, None
-    spread = float(stats.norm.ppf(0.975)) ** 2 / questions
+    spread = NormalDist().inv_cdf(0.975) ** 2 / questions
     centre = (rate + spread / 2) / (1 + spread)
     half = (spread * rate * (1 - rate) + spread**2 / 4) ** 0.5 / (1 + spread)
     return max(0.0, min(rate, centre - half)), min(1.0, max(rate, centre + half))
@@ -166,7 +173,7 @@ def _ratio(part: float, whole: int) -> float | None:
     return part / whole if whole else None
 
 
-def _cost(prices: Prices, prompt_tokens: int, tokens: int) -> float:
+def _cost(prices: TokenPrices, prompt_tokens: int, tokens: int) -> float:
     for price in prices:
         _checks.within("a price", price, "[0, inf)")
     return (prompt_tokens * prices[0] + tokens * prices[1]) / 1e6

@@ -1,26 +1,18 @@
-"""A report on stored runs: Markdown, one HTML page, figures and CSV."""
+"""A report on stored runs: Markdown, one HTML page, figures, JSON and CSV."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, fields
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from asyncstop.experiments._plotting import save_figure
-from asyncstop.experiments._reports import figures, tables
-from asyncstop.experiments._reports.analysis import Contrast, Pairs, compare
-from asyncstop.experiments._reports.document import (
-    Folded,
-    Heading,
-    Paragraph,
-    Part,
-    Picture,
-    markdown,
-    page,
-)
-from asyncstop.experiments._reports.markup import words, write_csv
-from asyncstop.experiments._reports.metrics import Metrics, Prices, measure
-from asyncstop.experiments._reports.study import Folder, Study
+from asyncstop.experiments._reports import columns, figures
+from asyncstop.experiments._reports.analysis import Pairs
+from asyncstop.experiments._reports.document import Folded, Part, Picture, markdown, page
+from asyncstop.experiments._reports.metrics import Metrics, TokenPrices
+from asyncstop.experiments._reports.study import Location, Study
 from asyncstop.experiments._running.store import Record
+from asyncstop.experiments.summaries import comparison, evaluation
+from asyncstop.experiments.tables import to_markdown, words, write_csv
 
 _ANSWER_COLUMNS = (
     *("id", "repeat", "question", "gold", "answer", "outcome", "error"),
@@ -29,9 +21,9 @@ _ANSWER_COLUMNS = (
 
 
 def report(
-    *folders: Folder,
-    out: Folder | None = None,
-    prices: Prices | None = None,
+    *runs: Location,
+    out: Location | None = None,
+    prices: TokenPrices | None = None,
     baseline: str | None = None,
     pairs: Pairs = None,
     question: str | None = None,
@@ -51,42 +43,43 @@ def report(
         ValueError: A folder holds no run, or a name or id is wrong.
         SetupError: matplotlib is not installed.
     """
-    study = Study(folders)
-    metrics = [measure(each, prices) for each in study.conditions.values()]
-    contrasts = compare(study, baseline, pairs)
+    study = Study(runs)
+    metrics = evaluation(study, prices)
+    tests = comparison(study, baseline, pairs, needed=False)
     models = ", ".join(dict.fromkeys(m.model or "A model" for m in study.manifests.values()))
     data = (Path(m.data).name or f"{m.questions:,} questions" for m in study.manifests.values())
     title = f"{models} on {', '.join(dict.fromkeys(data))}"
     parts: list[Part] = [
-        Heading(title, 1),
-        *(Paragraph(caution, caution=True) for caution in tables.cautions(study)),
-        Heading("Results"),
-        tables.quality(metrics),
-        tables.cost(metrics),
-        *_charts(study, metrics),
-        *[Heading("Paired comparisons")] * bool(contrasts),
-        *tables.paired(contrasts),
+        f"# {to_markdown(title)}",
+        *(f"> {to_markdown(caution)}" for caution in metrics.cautions),
+        "## Results",
+        *metrics.tables,
+        *_charts(study, metrics.figures),
+        *["## Paired comparisons"] * bool(tests.tables),
+        *tests.tables,
         *_example(study, question, condition),
-        Heading("Settings"),
-        tables.conditions(study),
-        *tables.provenance(study),
+        "## Settings",
+        columns.conditions(study),
+        *columns.provenance(study),
     ]
 
-    target = Path(folders[0], "report") if out is None else Path(out)
+    target = Path(runs[0], "report") if out is None else Path(out)
     target.mkdir(parents=True, exist_ok=True)
     for picture in (part for part in parts if isinstance(part, Picture)):
-        for suffix in ("svg", "pdf"):
+        for suffix in ("svg", "pdf", "png"):
             save_figure(picture.figure, target / f"{picture.name}.{suffix}")
-    _save(target / "metrics.csv", [f.name for f in fields(Metrics)], map(astuple, metrics))
-    _save(target / "comparisons.csv", [f.name for f in fields(Contrast)], map(astuple, contrasts))
-    _save(target / "answers.csv", ["condition", *_ANSWER_COLUMNS], _answers(study))
+    for name, summary in (("metrics", metrics), ("comparisons", tests)):
+        (target / f"{name}.csv").write_text(summary.as_csv(), encoding="utf-8", newline="")
+        (target / f"{name}.json").write_text(summary.as_json(), encoding="utf-8")
+    with (target / "answers.csv").open("w", encoding="utf-8", newline="") as file:
+        write_csv(file, ["condition", *_ANSWER_COLUMNS], _answers(study))
     (target / "report.md").write_text(markdown(parts), encoding="utf-8")
     (target / "report.html").write_text(page(title, parts), encoding="utf-8")
     return target / "report.html"
 
 
 def _charts(study: Study, metrics: Sequence[Metrics]) -> Iterator[Part]:
-    if any(m.accuracy is not None for m in metrics):
+    if any(m.accuracy is not None and m.tokens is not None for m in metrics):
         yield Picture(
             "accuracy-tokens",
             figures.accuracy_tokens(metrics),
@@ -118,9 +111,9 @@ def _example(study: Study, question: str | None, condition: str | None) -> Itera
             raise ValueError(f"no question with the id {question!r} has traces to show")
         return
     label, record = best
-    yield Heading("One question's traces")
-    yield Paragraph(f"Question {record.id}: {record.question}")
-    yield Paragraph(
+    yield "## One question's traces"
+    yield to_markdown(f"Question {record.id}: {record.question}")
+    yield to_markdown(
         f"Under {label!r} the answer was {words(record.answer) or 'none'} ({record.outcome}). "
         f"Gold: {_gold(record) or 'none'}. It took {record.tokens:,} output tokens."
     )
@@ -133,6 +126,9 @@ def _example(study: Study, question: str | None, condition: str | None) -> Itera
     if len(record.traces) > figures.MOST_TRACES:
         note += f" The first {figures.MOST_TRACES} of {len(record.traces)} traces are shown."
     yield Picture("timeline", figures.timeline(record), "Timeline", note)
+    for number, prompt in enumerate(record.prompts, 1):
+        turns = (f"{message.get('role')}: {words(message.get('content'))}" for message in prompt)
+        yield Folded(f"Prompt {number}, as sent", "\n\n".join(turns))
     for trace in record.traces[: figures.MOST_TRACES]:
         said = words(trace.error or trace.answer)[:200]
         yield Folded(
@@ -164,8 +160,3 @@ def _answers(study: Study) -> Iterator[list[Any]]:
     for label, record in study.records():
         cells = (_gold(record) if n == "gold" else getattr(record, n) for n in _ANSWER_COLUMNS)
         yield [label, *cells]
-
-
-def _save(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        write_csv(file, header, rows)

@@ -1,28 +1,27 @@
-"""One or more run folders, read into memory without their traces."""
+"""One or more runs, read into memory without their traces."""
 
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
-from asyncstop.experiments._running.store import (
-    Manifest,
-    Outcome,
-    Record,
-    read_config,
-    read_manifest,
-    read_records,
-)
+from asyncstop.experiments._running.fairness import cancels_traces
+from asyncstop.experiments._running.store import Manifest, Outcome, Record, read_run
+from asyncstop.strategies import Strategy
 
-Folder: TypeAlias = str | os.PathLike[str]
+Location: TypeAlias = str | os.PathLike[str]
+
+MOST_FROM_CACHE = 0.1
+"""A figure that the cache distorts is withheld if it did so in more than this share of questions.
+A few are to be expected: those that were under way when a run was stopped and then resumed."""
 
 
-class Row(NamedTuple):
+class Observation(NamedTuple):
     """What the statistics need of a `Record`.
 
-    `question` is equal between folders only if the id and the text both are. `score` is CoSQ's,
-    or else a vote's agreement.
+    `question` is equal between runs only if the id and the text both are. `score` is CoSQ's, or
+    else a vote's agreement.
     """
 
     question: tuple[str, int]
@@ -31,79 +30,100 @@ class Row(NamedTuple):
     labelled: bool
     score: float | None
     traces: int
+    lost_traces: int
     tokens: int
+    estimated_tokens: int
+    cached_tokens: int
     prompt_tokens: int
-    fresh_tokens: int
     fresh_prompt_tokens: int
     seconds: float
     error: str | None
 
     @classmethod
     def of(cls, record: Record) -> Self:
-        votes = len(record.traces) > 1 and bool(record.tally)
+        traces = [trace for trace in record.traces if trace.role != "judge"]
+        voted = len(traces) > 1 and bool(record.tally)
+        # Version 1 has no flag, but a server counts the tokens only of a trace that it finishes.
+        cut = sum(trace.tokens for trace in traces if trace.status in ("cancelled", "dropped"))
         return cls(
-            (record.id, hash(record.question)),
-            record.repeat,
-            record.outcome,
-            bool(record.gold),
-            record.agreement if record.score is None and votes else record.score,
-            len(record.traces),
-            record.tokens,
-            record.prompt_tokens,
-            record.fresh_tokens,
-            record.fresh_prompt_tokens,
-            record.seconds,
-            record.error,
+            question=(record.id, hash(record.question)),
+            repeat=record.repeat,
+            outcome=record.outcome,
+            labelled=bool(record.gold),
+            score=record.agreement if record.score is None and voted else record.score,
+            traces=len(traces),
+            lost_traces=sum(trace.status == "failed" for trace in traces),
+            tokens=record.tokens,
+            estimated_tokens=cut if record.version == 1 else record.estimated_tokens,
+            cached_tokens=record.cached_tokens,
+            prompt_tokens=record.prompt_tokens,
+            fresh_prompt_tokens=record.fresh_prompt_tokens,
+            seconds=record.seconds,
+            error=record.error,
         )
 
 
 @dataclass(frozen=True)
 class Condition:
-    """A condition's results. `label` is its name, after its folder's if there are several."""
+    """A condition's results. `label` is its name, after its run's if there are several."""
 
     label: str
     manifest: Manifest
-    settings: dict[str, Any]
-    finished: list[Row]
-    failed: list[Row]
+    strategy: Strategy
+    finished: list[Observation]
+    failed: list[Observation]
 
     @property
-    def labelled(self) -> list[Row]:
-        """The finished rows that have a gold answer."""
-        return [row for row in self.finished if row.labelled]
+    def labelled(self) -> list[Observation]:
+        """Those that have a gold answer. The failed are among them, as they are often the hard."""
+        return [each for each in (*self.finished, *self.failed) if each.labelled]
+
+    @property
+    def fairly_costed(self) -> list[Observation]:
+        """The finished, less those that the cache made look cheap; none if it did so to many."""
+        if not cancels_traces(self.strategy):
+            return self.finished
+        return self.uncached
+
+    @property
+    def uncached(self) -> list[Observation]:
+        """The finished that used no cached trace; none if many did."""
+        own = [each for each in self.finished if not each.cached_tokens]
+        return own if len(self.finished) - len(own) <= MOST_FROM_CACHE * len(self.finished) else []
 
     @property
     def missing(self) -> int:
-        """How many rows have neither finished nor failed."""
+        """How many have neither finished nor failed."""
         expected = self.manifest.questions * self.manifest.repeats
-        return expected - len(self.finished) - len(self.failed)
+        return max(0, expected - len(self.finished) - len(self.failed))
 
 
 class Study:
-    """The conditions of `folders`, by label.
+    """The conditions of some runs, by label.
 
     Raises:
-        ValueError: A folder holds no run, or a damaged one.
+        ValueError: A path holds no run, or a damaged one.
     """
 
-    def __init__(self, folders: Sequence[Folder]) -> None:
-        if not folders:
+    def __init__(self, runs: Sequence[Location]) -> None:
+        if not runs:
             raise ValueError("give at least one run folder")
-        paths = list(dict.fromkeys(Path(folder).resolve() for folder in folders))
-        self.manifests = {path: read_manifest(path) for path in paths}
+        paths = list(dict.fromkeys(Path(run).resolve() for run in runs))
+        self._runs = {path: read_run(path) for path in paths}
+        self.manifests = {path: run.manifest for path, run in self._runs.items()}
         parent = os.path.commonpath([path.parent for path in paths])
         self._prefixes = {
             p: f"{p.relative_to(parent).as_posix()}/" * (len(paths) > 1) for p in paths
         }
         self.conditions = {
-            (label := self._prefixes[path] + name): Condition(label, manifest, settings, [], [])
-            for path, manifest in self.manifests.items()
-            for name, settings in read_config(path)["conditions"].items()
+            (label := self._prefixes[path] + name): Condition(label, run.manifest, strategy, [], [])
+            for path, run in self._runs.items()
+            for name, strategy in run.conditions.items()
         }
         for label, record in self.records():
             condition = self.condition(label)
-            rows = condition.failed if record.outcome == "failed" else condition.finished
-            rows.append(Row.of(record))
+            found = condition.failed if record.outcome == "failed" else condition.finished
+            found.append(Observation.of(record))
 
     def condition(self, label: str) -> Condition:
         """The condition with this label.
@@ -119,5 +139,5 @@ class Study:
     def records(self) -> Iterator[tuple[str, Record]]:
         """Every whole record and its condition's label, read again from disk."""
         for path, prefix in self._prefixes.items():
-            for record in read_records(path):
+            for record in self._runs[path].records():
                 yield prefix + record.condition, record

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from asyncstop import _checks
+from asyncstop.experiments._data.layout import Layout
 from asyncstop.strategies import Endpoint, Rules, Strategy
 
 _VOTES = ("majority", "vote")
@@ -20,23 +21,31 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
     Attributes:
         endpoint: The model. By default, the embedded one.
-        conditions: The strategies to compare, by name. Each question gets them in this order.
+        conditions: The strategies to compare, by name.
+        data: Which columns of the data set to read, where their names do not say.
         repeats: How many times each is run, with other seeds.
         seed: Decides the sample, the options' order and every trace's seed.
         limit: Use only this many of the first questions.
         sample: Use only this many questions, drawn at random.
         balance: Reorder options so that the right one is in each position equally often.
         record: Also write ``pool.jsonl``, for `replay`, with the traces of `recorded`.
+        share_traces: Let a condition that cancels traces use those that another has paid for. That
+            is cheaper, but its tokens can then not be compared.
+        malformed_is_wrong: The conditions in which a reply with no readable answer is scored as
+            wrong, and not as unparseable.
     """
 
     endpoint: Endpoint = msgspec.field(default_factory=Endpoint)
     conditions: dict[str, Strategy] = msgspec.field(default_factory=lambda: {"vote": Strategy()})
+    data: Layout = msgspec.field(default_factory=Layout)
     repeats: int = 1
     seed: int = 0
     limit: int | None = None
     sample: int | None = None
     balance: bool = True
     record: bool = False
+    share_traces: bool = False
+    malformed_is_wrong: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.conditions or not all(
@@ -50,12 +59,29 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
                 _checks.whole(name, getattr(self, name))
         if self.record and self.recorded is None:
             raise ValueError("record needs a condition whose strategy is majority or vote")
+        if unknown := [name for name in self.malformed_is_wrong if name not in self.conditions]:
+            raise ValueError(f"malformed_is_wrong names {unknown[0]!r}, which is not a condition")
 
     @property
     def recorded(self) -> str | None:
         """The condition that `record` stores: the first ``majority``, or else the first vote."""
         named = self.conditions.items() if self.record else ()
         return next((name for kind in _VOTES for name, s in named if s.strategy == kind), None)
+
+
+class StoredConfig(Config, frozen=True, kw_only=True):
+    """A `Config` as a run folder keeps it: resolved, and with no credential.
+
+    Attributes:
+        pool: The condition whose traces are in ``pool.jsonl``.
+        defaults: For each condition, what a setting that is left unset meant when it began. So
+            the same command resumes it, whatever the defaults have become.
+        wording: For each condition, a hash of the text that surrounds every question.
+    """
+
+    pool: str | None = None
+    defaults: dict[str, dict[str, Any]] = {}
+    wording: dict[str, str] = {}
 
 
 def load_config(
@@ -67,7 +93,7 @@ def load_config(
 
     Args:
         every: Fields of `Strategy` to set in every condition, whatever the file says.
-        **changes: Fields of `Config` to set likewise.
+        **changes: Fields of `Config` to set likewise. A dict changes only the fields that it has.
 
     Raises:
         ValueError: The file is malformed, or a setting is unknown or wrong.

@@ -2,17 +2,20 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from asyncstop.errors import SetupError
-from asyncstop.experiments._running import store as _store
-from asyncstop.experiments._running.manifest import differences
+from asyncstop.experiments._data.questions import Question
+from asyncstop.experiments._running import store
+from asyncstop.experiments._running.config import StoredConfig
+from asyncstop.experiments._running.growth import EarlierRun
 from asyncstop.experiments._running.store import (
     CONFIG,
     FAILURES,
@@ -21,38 +24,94 @@ from asyncstop.experiments._running.store import (
     RECORDS,
     Key,
     Manifest,
+    Outcome,
+    Record,
 )
-from asyncstop.experiments._running.worker import Answered, Brief
 
 
-class Folder:
-    """A run folder that this process alone may write to.
+@dataclass(frozen=True, slots=True)
+class RecordSummary:
+    """The parts of a record that progress is counted from."""
+
+    key: Key
+    outcome: Outcome
+    answered: bool
+    fresh_tokens: int
+    cached_tokens: int
+    error: str | None
+
+    @classmethod
+    def of(cls, record: Record) -> Self:
+        tokens = record.fresh_tokens, record.cached_tokens
+        return cls(record.key, record.outcome, record.answer is not None, *tokens, record.error)
+
+
+@dataclass(frozen=True, slots=True)
+class Answered:
+    """A record, ready to be written."""
+
+    summary: RecordSummary
+    line: bytes
+    pool_line: bytes
+
+
+class RunFolder:
+    """A run folder, which ``with`` locks and reads. Nothing is made or changed until `begin`.
 
     Attributes:
-        failed: What has failed in an earlier attempt.
+        earlier: The run that is there. None if nothing has finished, so that a mistyped URL or
+            model can still be put right.
+        finished: What has finished.
+        failed: What has failed in an earlier call.
+
+    Raises:
+        SetupError: Another process has it.
+        ValueError: It is damaged, or holds somebody else's files.
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._fault: SetupError | None = None
+        self.path = path
+        self.earlier: EarlierRun | None = None
+        self.finished: dict[Key, RecordSummary] = {}
         self.failed: set[Key] = set()
+        self._whole_bytes = dict.fromkeys((RECORDS, FAILURES, POOL), 0)
+        self._stack = ExitStack()
+        self._is_locked = False
+        self._fault: SetupError | None = None
 
-    def recover(self, recorded: str | None) -> Iterator[Brief]:
-        """Give what has finished, and then cut off whatever a crash left half written."""
-        pooled = 0
-        for name in (RECORDS, FAILURES):
-            size = 0
-            for record, size in _store.scan(self._path / name):  # noqa: B007 (the last is used)
-                if name == FAILURES:
-                    self.failed.add(record.key)
-                else:
-                    pooled += record.condition == recorded
-                    yield Brief.of(record)
-            _cut(self._path / name, size)
-        if (pool := self._path / POOL).exists():
-            with pool.open("rb") as lines:
-                size = sum(len(line) for line in islice(lines, pooled) if line.endswith(b"\n"))
-            _cut(pool, size)
+    def __enter__(self) -> Self:
+        if self.path.exists():
+            try:
+                self._lock()
+                self._read()
+            except BaseException:
+                self._stack.close()
+                raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def begin(self, config: StoredConfig, manifest: Manifest) -> None:
+        """Note what the run now is, and cut off whatever a crash left half written."""
+        if not self._is_locked:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock()
+            if (self.path / MANIFEST).exists():
+                raise SetupError(f"{self.path} is in use by another run")
+        earlier = self.earlier
+        if earlier is None or (config, manifest.hashes) != (
+            earlier.config,
+            earlier.manifest.hashes,
+        ):
+            created = (earlier.manifest if earlier else manifest).created
+            # The manifest goes first, since it is what marks the folder as ours.
+            _replace(self.path / MANIFEST, replace(manifest, created=created))
+            _replace(self.path / CONFIG, _in_full(config))
+        (self.path / RECORDS).touch()
+        for name, size in self._whole_bytes.items():
+            if (path := self.path / name).exists() and path.stat().st_size > size:
+                os.truncate(path, size)
 
     def add(self, answered: Answered) -> None:
         """Store a record.
@@ -62,73 +121,86 @@ class Folder:
         """
         if self._fault is not None:
             raise self._fault
-        name = FAILURES if answered.brief.outcome == "failed" else RECORDS
+        name = FAILURES if answered.summary.outcome == "failed" else RECORDS
         try:
-            # The pool's line goes first: `recover` can drop a spare one, but not make one up.
+            # The pool's line goes first: a spare one can be dropped, but none can be made up.
             for path, line in ((POOL, answered.pool_line), (name, answered.line)):
                 if line:
-                    with (self._path / path).open("ab") as file:
+                    with (self.path / path).open("ab") as file:
                         file.write(line)
         except OSError as error:
             self._fault = SetupError(
-                f"cannot write to {self._path}: {error.strerror}. Once that is put right, the same "
+                f"cannot write to {self.path}: {error.strerror}. Once that is put right, the same "
                 "command resumes the run"
             )
             raise self._fault from None
 
-
-@contextmanager
-def open_folder(path: Path, resolved: Mapping[str, Any], manifest: Manifest) -> Iterator[Folder]:
-    """Lock the folder at `path`, and begin this run there or check that it is the one there.
-
-    Raises:
-        SetupError: Another process has it.
-        ValueError: It holds another run's records, or somebody else's files.
-    """
-    path.mkdir(parents=True, exist_ok=True)
-    with _locked(path):
-        if not _continues(path, resolved, manifest):
-            # In this order, a crash at any point leaves a folder that can be begun again.
-            for name in (FAILURES, CONFIG):
-                (path / name).unlink(missing_ok=True)
-            _replace(path / MANIFEST, manifest)
-            _replace(path / CONFIG, resolved)
-        (path / RECORDS).touch()
-        yield Folder(path)
-
-
-def _continues(path: Path, resolved: Mapping[str, Any], manifest: Manifest) -> bool:
-    """Whether this run is the one in the folder. If not, the folder has nothing to lose."""
-    if not (path / MANIFEST).exists():
-        if taken := [name for name in (CONFIG, RECORDS, FAILURES, POOL) if (path / name).exists()]:
-            raise ValueError(f"{path} has a {taken[0]} but is not a run folder: choose another")
-        return False
-    old = _store.read_manifest(path)
-    # Until a question has finished, a mistyped URL or model can still be put right.
-    begun = (path / RECORDS).exists() and (path / RECORDS).stat().st_size > 0
-    if not (begun or (path / CONFIG).exists()):
-        return False
-    found = differences(_store.read_config(path), old, resolved, manifest)
-    if found and begun:
-        raise ValueError(
-            f"{path} holds a different run: {'; '.join(found)}. "
-            "Restore that to resume it, or choose another folder"
-        )
-    return not found
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    # SQLite's lock works on every system, and ends with its process, however that dies.
-    try:
-        with closing(sqlite3.connect(path / ".lock", timeout=0, isolation_level=None)) as lock:
+    def _lock(self) -> None:
+        # SQLite's lock works on every system, and ends with its process, however that dies.
+        try:
+            lock = sqlite3.connect(self.path / ".lock", timeout=0, isolation_level=None)
+            self._stack.enter_context(closing(lock))
             lock.execute("PRAGMA journal_mode = OFF").fetchall()
             lock.execute("BEGIN EXCLUSIVE")
-            yield
-    except sqlite3.Error as error:
-        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
-            raise SetupError(f"{path} is in use by another run") from None
-        raise SetupError(f"cannot lock {path}: {error}") from None
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                raise SetupError(f"{self.path} is in use by another run") from None
+            raise SetupError(f"cannot lock {self.path}: {error}") from None
+        self._is_locked = True
+
+    def _read(self) -> None:
+        if not (self.path / MANIFEST).exists():
+            for name in (CONFIG, RECORDS, FAILURES, POOL):
+                if (self.path / name).exists():
+                    raise ValueError(
+                        f"{self.path} has a {name} but is not a run folder: choose another"
+                    )
+            return
+        manifest = store.read_manifest(self.path)
+        asked = self._read_records()
+        if not self.finished:
+            self._whole_bytes[FAILURES] = 0
+            return
+        finished = frozenset(condition for _, condition, _ in self.finished)
+        tried = finished | {condition for _, condition, _ in self.failed}
+        config = store.read_stored_config(self.path)
+        conditions = {name: each for name, each in config.conditions.items() if name in tried}
+        config = replace(
+            config,
+            conditions=conditions,
+            malformed_is_wrong=tuple(n for n in config.malformed_is_wrong if n in tried),
+            defaults={name: each for name, each in config.defaults.items() if name in finished},
+            record=config.pool in finished,
+            pool=config.pool if config.pool in finished else None,
+        )
+        self.earlier = EarlierRun(config, manifest, asked, finished)
+        if (pool := self.path / POOL).exists():
+            pooled = sum(condition == config.pool for _, condition, _ in self.finished)
+            with pool.open("rb") as lines:
+                whole = (line for line in islice(lines, pooled) if line.endswith(b"\n"))
+                self._whole_bytes[POOL] = sum(map(len, whole))
+
+    def _read_records(self) -> dict[str, Question]:
+        """Note what has finished and failed, and give the questions that were asked."""
+        asked: dict[str, Question] = {}
+        for name in (RECORDS, FAILURES):
+            for record, end in store.scan(self.path / name):
+                self._whole_bytes[name] = end
+                if name == FAILURES:
+                    self.failed.add(record.key)
+                else:
+                    self.finished.setdefault(record.key, RecordSummary.of(record))
+                if record.id not in asked:
+                    parts = record.question, record.options, record.gold, record.history
+                    asked[record.id] = Question(record.id, *parts)
+        return asked
+
+
+def _in_full(config: StoredConfig) -> dict[str, Any]:
+    """`config` with the fields that have their default value too."""
+    conditions = {name: asdict(strategy) for name, strategy in config.conditions.items()}
+    fields = asdict(config) | {"endpoint": asdict(config.endpoint), "conditions": conditions}
+    return {"version": store.VERSION, **fields}
 
 
 def _replace(path: Path, content: Any) -> None:
@@ -138,8 +210,3 @@ def _replace(path: Path, content: Any) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
-
-
-def _cut(path: Path, size: int) -> None:
-    if path.exists() and path.stat().st_size > size:
-        os.truncate(path, size)

@@ -1,4 +1,4 @@
-"""What a run says about itself, and how it is told from another."""
+"""What a run says about itself, with no credential in it. Nothing here sends a request."""
 
 import hashlib
 import json
@@ -11,92 +11,74 @@ from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-import msgspec
+from msgspec.structs import asdict, replace
 
-from asyncstop.cosq import _prompts as _wording
+from asyncstop.cosq import _prompts as cosq_prompts
 from asyncstop.experiments._data.questions import Question
-from asyncstop.experiments._running.config import Config
-from asyncstop.experiments._running.store import VERSION, Manifest
-from asyncstop.sources import Model, Source, SourceInfo, describe
+from asyncstop.experiments._running.config import StoredConfig
+from asyncstop.experiments._running.store import Manifest
+from asyncstop.experiments._running.workload import Workload, in_conversation
+from asyncstop.sources import Model, Source, describe
 from asyncstop.strategies import Strategy
 
 _PACKAGES = ("asyncstop", "aiohttp", "math-verify", "torch", "transformers", "datasets")
-_HASHED = {
-    "ids": "the questions' ids",
-    "prompts": "the prompts",
-    "options": "the options or their order",
-    "gold": "the gold answers",
-}
+_STAND_INS = (Question("1", "?"), Question("2", "?", ("a", "b")))
 
 
-def describe_run(
-    config: Config, questions: Sequence[Question], data: str, model: Model
-) -> tuple[dict[str, Any], Manifest]:
-    """The resolved config and the manifest, with no credential in either. No request is sent.
+def stored_config(workload: Workload, question: Question, model: Model) -> StoredConfig:
+    """The config of one call, as its folder would keep it.
 
     Raises:
         ValueError: A condition's settings are wrong.
     """
+    config, endpoint = workload.config, workload.config.endpoint
     conditions = {
-        name: _resolve(name, strategy, questions[0], model)
+        name: _with_sampling(name, strategy, question, model)
         for name, strategy in config.conditions.items()
     }
-    info: SourceInfo = describe(model(questions[0].text))
+    if endpoint.base_url:
+        url = (describe(model(question.text)).identity or {})["endpoint"]
+        public = re.sub("/(chat/completions|responses|messages)$", "", url)
+        endpoint = replace(endpoint, base_url=public)
+    return StoredConfig(
+        **asdict(config) | {"endpoint": endpoint, "conditions": conditions},
+        pool=workload.recorded,
+        defaults=workload.defaults,
+        wording={name: _hash(_prompts(each, _STAND_INS)) for name, each in conditions.items()},
+    )
+
+
+def new_manifest(
+    config: StoredConfig, questions: Sequence[Question], data: str, model: Model
+) -> Manifest:
+    """The manifest of a run that begins now."""
+    info = describe(model(questions[0].text))
     identity = info.identity or {}
-    endpoint = msgspec.structs.asdict(config.endpoint)
-    if config.endpoint.base_url:
-        endpoint["base_url"] = identity["endpoint"].removesuffix("/chat/completions")
-    resolved = {"version": VERSION, **msgspec.structs.asdict(config)}
-    resolved |= {"endpoint": endpoint, "conditions": conditions}
-    manifest = Manifest(
+    strategies = [strategy for _, strategy in sorted(config.conditions.items())]
+    return Manifest(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         data=data,
         questions=len(questions),
-        conditions=tuple(conditions),
+        conditions=tuple(config.conditions),
         repeats=config.repeats,
         seed=config.seed,
         model=info.model,
         revision=identity.get("revision"),
-        endpoint=endpoint["base_url"] or identity.get("backend") or identity.get("endpoint"),
+        endpoint=config.endpoint.base_url or identity.get("backend") or identity.get("endpoint"),
         mock=identity.get("endpoint") == "mock",
         versions=_versions(),
         git=_git(),
         hashes={
             "ids": _hash(q.id for q in questions),
-            "prompts": _hash(_prompts(config, questions)),
+            "prompts": _hash(p for each in strategies for p in _prompts(each, questions)),
             "options": _hash(q.options for q in questions),
             "gold": _hash(q.gold for q in questions),
         },
     )
-    return msgspec.json.decode(msgspec.json.encode(resolved)), manifest
 
 
-def differences(
-    old: Mapping[str, Any], old_manifest: Manifest, new: Mapping[str, Any], manifest: Manifest
-) -> list[str]:
-    """In words, what keeps a run from being a continuation of an older one."""
-    if found := list(_changes("", old, new)):
-        return found
-    for name in ("model", "revision", "endpoint", "questions"):
-        found += _changes(name, getattr(old_manifest, name), getattr(manifest, name))
-    changed = [name for name in _HASHED if old_manifest.hashes.get(name) != manifest.hashes[name]]
-    return found or [f"{_HASHED[name]} have changed" for name in changed]
-
-
-def _changes(path: str, old: Any, new: Any) -> Iterator[str]:
-    if isinstance(old, Mapping) and isinstance(new, Mapping):
-        for name in {**old, **new}:
-            yield from _changes(f"{path}.{name}".lstrip("."), old.get(name), new.get(name))
-    elif old != new:
-        yield f"{path} was {_shown(old)}, and is now {_shown(new)}"
-
-
-def _shown(value: Any) -> str:
-    return "not set" if value is None else "set" if isinstance(value, dict) else f"{value!r:.100}"
-
-
-def _resolve(name: str, strategy: Strategy, question: Question, model: Model) -> dict[str, Any]:
-    """Every field of `strategy`, with the sampling settings as the model gets them."""
+def _with_sampling(name: str, strategy: Strategy, question: Question, model: Model) -> Strategy:
+    """`strategy`, with the sampling settings as the model gets them."""
     sampling = dict(strategy.sampling)
 
     def note(messages: Any, **settings: Any) -> Source:
@@ -108,7 +90,7 @@ def _resolve(name: str, strategy: Strategy, question: Question, model: Model) ->
         strategy.prepare(note, question.text, question.options)
     except (ValueError, TypeError, ImportError) as error:
         raise ValueError(f"condition {name!r}: {error}") from None
-    return msgspec.structs.asdict(strategy) | {"sampling": without_secrets(sampling)}
+    return replace(strategy, sampling=without_secrets(sampling))
 
 
 def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,16 +105,13 @@ def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _prompts(config: Config, questions: Sequence[Question]) -> Iterator[Any]:
-    for _, strategy in sorted(config.conditions.items()):
-        yield from (strategy.messages(question.text, question.options) for question in questions)
-        if "cosq" in strategy.strategy or strategy.strategy == "cot-abstain":
-            # Its prompts are made from the model's replies, so the wording stands in for them.
-            yield [
-                text
-                for name, text in vars(_wording).items()
-                if name[0].isupper() and isinstance(text, str)
-            ]
+def _prompts(strategy: Strategy, questions: Sequence[Question]) -> Iterator[Any]:
+    for question in questions:
+        yield in_conversation(strategy, question).messages(question.text, question.options)
+    if "cosq" in strategy.strategy or strategy.strategy == "cot-abstain":
+        # Its prompts are made from the model's replies, so the wording stands in for them.
+        constants = (text for name, text in vars(cosq_prompts).items() if name[0].isupper())
+        yield [text for text in constants if isinstance(text, str)]
 
 
 def _hash(items: Iterable[Any]) -> str:

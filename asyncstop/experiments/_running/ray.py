@@ -18,7 +18,10 @@ from asyncstop.backends import Cache
 from asyncstop.errors import SetupError
 from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._running.config import Config
-from asyncstop.experiments._running.worker import Answered, Pace, Worker
+from asyncstop.experiments._running.folder import Answered
+from asyncstop.experiments._running.pace import Pace
+from asyncstop.experiments._running.worker import Worker
+from asyncstop.experiments._running.workload import Workload
 
 try:
     import ray
@@ -34,7 +37,7 @@ _RESTARTS = {"max_restarts": -1, "max_task_retries": 5}
 
 @asynccontextmanager
 async def cluster(
-    address: str, count: int | None, config: Config, pace: Pace, cache: Path | None
+    address: str, count: int | None, workload: Workload, pace: Pace, cache: Path | None
 ) -> AsyncIterator[list["_RemoteWorker"]]:
     """Workers that share `pace`, for the length of the block. Ray restarts one that dies."""
     if count is not None:
@@ -56,11 +59,11 @@ async def cluster(
         if cache is not None:
             node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
             shelf = start(_CacheActor, cache, num_cpus=0, scheduling_strategy=node, **_RESTARTS)
-        count, needs = _placement(config, count)
+        count, needs = _placement(workload.config, count)
         # A restarted worker would forget what it had spent.
         options = needs | (_RESTARTS if pace.max_spend is None else {})
         yield [
-            _RemoteWorker(start(_WorkerActor, config, share, shelf, **options), share)
+            _RemoteWorker(start(_WorkerActor, workload, share, shelf, **options), share)
             for share in _shares(pace, count)
         ]
 
@@ -112,10 +115,7 @@ async def _call(method: Any, *arguments: Any) -> Any:
 class _RemoteWorker:
     def __init__(self, actor: Any, pace: Pace) -> None:
         self._actor = actor
-        self.pace = pace
-
-    async def room(self) -> None:
-        await _call(self._actor.room)
+        self.at_once: int | None = pace.questions or pace.concurrency
 
     async def answer(self, question: Question, condition: str, repeat: int) -> Answered:
         answered: Answered = await _call(self._actor.answer, question, condition, repeat)
@@ -126,14 +126,10 @@ class _RemoteWorker:
 
 
 class _WorkerActor:
-    def __init__(self, config: Config, pace: Pace, shelf: Any) -> None:
-        self._worker = Worker(config, pace)
+    def __init__(self, workload: Workload, pace: Pace, shelf: Any) -> None:
+        self._worker = Worker(workload, pace)
         self._worker.shelf = shelf and _RemoteShelf(shelf)
         self._opening: asyncio.Future[Any] | None = None
-
-    async def room(self) -> None:
-        await self._open()
-        await self._worker.room()
 
     async def answer(self, question: Question, condition: str, repeat: int) -> Answered:
         await self._open()

@@ -9,6 +9,7 @@
     pool.jsonl       with ``record``, the traces in the form that `replay` reads
 
 The ``.jsonl`` files are only ever appended to, so a crash can harm no more than the last line.
+Each line has its own version, since a run of version 1 gains lines of version 2 when it resumes.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,12 +20,14 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from asyncstop.cosq import Need
+from asyncstop.experiments._running.config import StoredConfig
 from asyncstop.results import Candidate, Scores
 from asyncstop.strategies import VERSION_1_DEFAULTS, Strategy, resolved
 
-VERSION = 1
+VERSION = 2
 CONFIG, MANIFEST = "config.json", "manifest.json"
 RECORDS, FAILURES, POOL = "records.jsonl", "failures.jsonl", "pool.jsonl"
 
@@ -39,6 +42,7 @@ class StoredTrace(msgspec.Struct, frozen=True, kw_only=True):
     """A `Trace` as a run stores it.
 
     Attributes:
+        prompt: Which of its record's `prompts` it was given; None if it was never opened.
         start: When it was launched, in seconds from the start of its question.
         end: When it ended, likewise.
         curve: Its confidence, if it was scored: the means of up to 32 equal spans of its tokens.
@@ -48,7 +52,9 @@ class StoredTrace(msgspec.Struct, frozen=True, kw_only=True):
     status: str
     answer: Any = None
     tokens: int = 0
+    tokens_estimated: bool = False
     prompt_tokens: int = 0
+    prompt: int | None = None
     text: str = ""
     reasoning: str = ""
     voted: bool = False
@@ -68,15 +74,21 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     """One question under one condition in one repeat. Fields not listed are those of `Result`.
 
     Attributes:
+        version: In version 1, `agreement` is a share of the votes alone and leaves out the traces
+            that were lost, and there are no `prompts` or `estimated_tokens`.
         question: The question's text.
+        history: The messages before it, if it ends a conversation.
         options: Its choices, in the order shown.
         gold: The right answers, any of which will do; letters, if there are options.
         answer: The predicted answer, or None.
-        outcome: ``"unlabelled"`` is an answer to a question with no gold. ``"failed"`` says that a
-            trace which the answer depended on broke, and `error` says how.
+        outcome: ``"unlabelled"`` is an answer to a question with no gold. ``"failed"`` says that
+            the server gave too little to score, and `error` says why.
         seconds: Wall time from the question's start, waits for a free stream included.
         tokens: Output tokens, the sum of `fresh_tokens` (from the model) and `cached_tokens`.
-        prompt_tokens: Likewise, for prompts.
+            It includes what was lost to a fault and asked for again, which `traces` leaves out.
+        estimated_tokens: How many of `tokens` no server counted, as in a cancelled trace.
+        prompt_tokens: Like `tokens`, for prompts.
+        prompts: Each conversation as it was sent to the model.
         score: CoSQ's gate score.
         needs: What CoSQ listed and probed.
     """
@@ -86,6 +98,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     condition: str
     repeat: int = 0
     question: str
+    history: tuple[dict[str, Any], ...] = ()
     options: tuple[str, ...] = ()
     gold: tuple[Any, ...] = ()
     answer: Any = None
@@ -96,6 +109,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     tokens: int = 0
     fresh_tokens: int = 0
     cached_tokens: int = 0
+    estimated_tokens: int = 0
     prompt_tokens: int = 0
     fresh_prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
@@ -112,6 +126,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     window: int | None = None
     winner: int | None = None
     tally: tuple[Candidate, ...] = ()
+    prompts: tuple[list[dict[str, Any]], ...] = ()
     traces: tuple[StoredTrace, ...] = ()
 
     @property
@@ -173,9 +188,7 @@ def read_run(folder: str | PathLike[str]) -> StoredRun:
     Raises:
         ValueError: The folder holds no run, or one that this version cannot read.
     """
-    manifest = read_manifest(folder)
-    stored = msgspec.convert(read_config(folder)["conditions"], dict[str, Strategy])
-    conditions = {name: resolved(each, VERSION_1_DEFAULTS) for name, each in stored.items()}
+    manifest, conditions = read_manifest(folder), read_stored_config(folder).conditions
     return StoredRun(manifest, conditions, partial(read_records, folder))
 
 
@@ -201,6 +214,31 @@ def read_config(folder: str | PathLike[str]) -> dict[str, Any]:
     return decode(path.read_bytes(), dict[str, Any], str(path))
 
 
+def read_stored_config(folder: str | PathLike[str]) -> StoredConfig:
+    """`read_config` as a `StoredConfig`. What version 1 left as null is written out."""
+    fields = read_config(folder)
+    is_version_1 = fields.pop("version") == 1
+    try:
+        config = msgspec.convert(fields, StoredConfig)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{Path(folder, CONFIG)} is damaged: {error}") from None
+    if not is_version_1:
+        return config
+    conditions = {
+        name: replace(resolved(each, VERSION_1_DEFAULTS), extract=each.extract or "final")
+        for name, each in config.conditions.items()
+    }
+    defaults = {n: {**VERSION_1_DEFAULTS, "extract": s.extract} for n, s in conditions.items()}
+    return replace(config, conditions=conditions, defaults=defaults, pool=config.recorded)
+
+
+def rescored(outcome: Outcome, *, answered: bool, strictly: bool) -> Outcome:
+    """`outcome`, where no readable answer is wrong if scored `strictly`, and else unparseable."""
+    if answered or outcome not in ("wrong", "unparseable"):
+        return outcome
+    return "wrong" if strictly else "unparseable"
+
+
 def read_records(folder: str | PathLike[str]) -> Iterator[Record]:
     """The records of the run in `folder`, read one at a time, even while the run goes on.
 
@@ -210,11 +248,17 @@ def read_records(folder: str | PathLike[str]) -> Iterator[Record]:
     Raises:
         ValueError: A line is damaged, or of a version that this one cannot read.
     """
+    has_config = Path(folder, CONFIG).exists()
+    strict = read_config(folder).get("malformed_is_wrong", ()) if has_config else ()
     seen: set[Key] = set()
     for record, _ in scan(Path(folder, RECORDS)):
         if record.key not in seen:
             seen.add(record.key)
-            yield record
+            strictly = bool(record.gold) and record.condition in strict
+            outcome = rescored(
+                record.outcome, answered=record.answer is not None, strictly=strictly
+            )
+            yield replace(record, outcome=outcome)
     failures = Path(folder, FAILURES)
     latest = {record.key: end for record, end in scan(failures)}
     for record, end in scan(failures):

@@ -1,14 +1,16 @@
-"""The tables that the commands print and the report shows."""
+"""The columns of each table that the commands print and the report shows."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from statistics import fmean
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from asyncstop.experiments._reports.analysis import MEASURES, Contrast
-from asyncstop.experiments._reports.markup import Table, words
+import msgspec
+
 from asyncstop.experiments._reports.metrics import Metrics
 from asyncstop.experiments._reports.study import Condition, Study
+from asyncstop.experiments.tables import Table, words
+
+if TYPE_CHECKING:
+    from asyncstop.experiments._reports.analysis import Contrast
 
 _T = TypeVar("_T")
 _Columns = dict[str, Callable[[_T], str]]
@@ -33,8 +35,8 @@ def quality(metrics: Sequence[Metrics]) -> Table:
         "Unparseable": lambda m: _show(m.unparseable_rate, ".1%"),
     }
     note = (
-        "Rates are shares of finished questions; failed ones enter none. Answered accuracy is the "
-        "share of answers given that are right. Intervals are Wilson's, each question counted once."
+        "Rates are shares of the finished and the failed questions. Answered accuracy is the share "
+        "of answers given that are right. Intervals are Wilson's, each question counted once."
     )
     return _table("Answers", columns, metrics, note)
 
@@ -44,7 +46,8 @@ def cost(metrics: Sequence[Metrics]) -> Table:
     columns: _Columns[Metrics] = {
         "Condition": lambda m: m.condition,
         "Traces": lambda m: _show(m.traces, ".1f"),
-        "Output tokens": lambda m: _show(m.tokens, ",.0f"),
+        "Output tokens": lambda m: "~" * bool(m.estimated_share) + _show(m.tokens, ",.0f"),
+        "Estimated": lambda m: _show(m.estimated_share, ".0%"),
         "Prompt tokens": lambda m: _show(m.prompt_tokens, ",.0f"),
         "Median s": lambda m: _show(m.seconds_median, ".2f"),
         "95th pct. s": lambda m: _show(m.seconds_p95, ".2f"),
@@ -54,15 +57,18 @@ def cost(metrics: Sequence[Metrics]) -> Table:
     if any(m.cost_fresh is not None for m in metrics):
         columns["Price of 1,000"] = lambda m: _show(m.cost_per_question, ",.4f", 1000)
     note = (
-        "Cancelled, dropped and cached traces all count. Fresh and cached are totals of output "
-        "tokens. Latency includes waits for a free stream, and is n/a where the cache shortened it."
+        "Cancelled and dropped traces count too. Fresh and cached are totals of output tokens. "
+        "Latency includes waits for a free stream. A figure is n/a where the cache shrank it."
     )
     return _table("Cost of a question", columns, metrics, note)
 
 
-def paired(contrasts: Sequence[Contrast]) -> list[Table]:
+def paired(contrasts: Sequence["Contrast"]) -> list[Table]:
     """A table for each measure. Wrong commitment is left out where it only mirrors accuracy."""
-    accuracy, wrong, tokens = ([c for c in contrasts if c.measure == name] for name in MEASURES)
+    accuracy, wrong, tokens = (
+        [c for c in contrasts if c.measure == name]
+        for name in ("accuracy", "wrong_commitment", "tokens")
+    )
     if all(abs(a.difference + w.difference) < 1e-9 for a, w in zip(accuracy, wrong, strict=True)):
         wrong = []
     pair: _Columns[Contrast] = {
@@ -83,7 +89,7 @@ def paired(contrasts: Sequence[Contrast]) -> list[Table]:
         "where answered": lambda c: _show(c.baseline_risk_where_answered, ".1%"),
     }
     counts = pair | {
-        "Difference": lambda c: f"{c.difference:+,.0f}",
+        "Difference": lambda c: f"{'~' * c.estimated}{c.difference:+,.0f}",
         "95% CI": lambda c: _span(c.low, c.high, "+,.0f"),
         "Ratio": lambda c: f"{c.mean / c.baseline_mean:.2f}" if c.baseline_mean else _NOTHING,
         **wilcoxon,
@@ -110,15 +116,17 @@ def conditions(study: Study) -> Table:
     """What each condition set."""
 
     def described(condition: Condition) -> str:
-        settings: dict[str, Any] = {"strategy": None} | condition.settings
+        settings: dict[str, Any] = {"strategy": condition.strategy.strategy}
+        settings |= msgspec.to_builtins(condition.strategy)
         settings |= settings.pop("sampling", {})
         if preamble := settings.get("preamble"):
             settings["preamble"] = f"{len(preamble)} messages"
-        given = {k: v for k, v in settings.items() if v not in (None, []) and v is not False}
-        return ", ".join(f"{name}={words(value) or repr(value)}" for name, value in given.items())
+        return ", ".join(
+            f"{name}={words(value) or repr(value)}" for name, value in settings.items()
+        )
 
     rows = [(label, described(condition)) for label, condition in study.conditions.items()]
-    return Table("Conditions", ("Condition", "Settings"), rows, "The rest are defaults.", labels=2)
+    return Table("Conditions", ("Condition", "Settings"), rows, labels=2)
 
 
 def provenance(study: Study) -> list[Table]:
@@ -142,42 +150,6 @@ def provenance(study: Study) -> list[Table]:
         rows = [(name, str(fact)) for name, fact in facts.items() if fact not in (None, "")]
         tables.append(Table(f"Run {path.name}", ("Setting", "Value"), rows, labels=2))
     return tables
-
-
-def cautions(study: Study) -> list[str]:
-    """What a reader must know before trusting the figures."""
-    found = []
-    if any(manifest.mock for manifest in study.manifests.values()):
-        found.append("MOCK MODEL: these answers are made up.")
-    if missing := sum(condition.missing for condition in study.conditions.values()):
-        found.append(f"The run is incomplete: {missing:,} results are still to come.")
-    for condition in study.conditions.values():
-        name, finished = f"In {condition.label!r},", condition.finished
-        if failed := len(condition.failed):
-            ((error, _),) = Counter(row.error for row in condition.failed).most_common(1)
-            found.append(
-                f"{name} {failed:,} failed and went unscored; the same run command tries again. "
-                f"The commonest error: {error!s:.200}"
-            )
-        if unlabelled := len(finished) - len(condition.labelled):
-            found.append(f"{name} accuracy leaves out {unlabelled:,} with no gold answer.")
-        if 2 * sum(row.outcome == "unparseable" for row in finished) > len(finished):
-            found.append(f"{name} most replies could not be read: check the prompt and max_tokens.")
-    return found + _unreasoned(study)
-
-
-def _unreasoned(study: Study) -> list[str]:
-    """A chain of thought that is hardly longer than a direct answer is no control for reasoning."""
-    lengths: dict[str, dict[str, float]] = defaultdict(dict)
-    for label, condition in study.conditions.items():
-        if condition.finished:
-            tokens = fmean(row.tokens for row in condition.finished)
-            lengths[condition.settings["strategy"]][label] = tokens
-    return [
-        f"In {label!r}, replies are hardly longer than direct answers, so may hold no reasoning."
-        for label, tokens in lengths["cot"].items()
-        if tokens < 1.2 * min(lengths["direct"].values(), default=0)
-    ]
 
 
 def _table(

@@ -1,0 +1,181 @@
+"""One question under one condition, tried again for as long as a passing fault costs it traces.
+
+A stream that breaks cannot be taken back from the vote that was reading it. So the whole vote is
+run again, and the traces that did finish are handed to it from memory. Only what broke is sent.
+"""
+
+import math
+from array import array
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import anyio
+
+from asyncstop.backends._flow.cache import with_confidences
+from asyncstop.backends._flow.retry import close
+from asyncstop.driver import Run
+from asyncstop.errors import AllTracesFailed, LogprobsError, SetupError
+from asyncstop.events import TraceEnded, TraceStarted
+from asyncstop.results import Reason, Result, Status, Trace
+from asyncstop.sources import (
+    Chunk,
+    DescribedSource,
+    Messages,
+    Model,
+    Source,
+    TraceRequest,
+    as_messages,
+    describe,
+    wrap_each,
+)
+
+MOST_ATTEMPTS = 4
+
+_BAD_REQUEST = (400, 413, 422)
+_ABOUT_THE_REPLY = ("content_filter", "refusal", "repetition", "safety")
+_ACCOUNTS = ("tokens", "prompt_tokens", "prompt_estimated", "cached")
+
+
+class Attempts:
+    """Every attempt at one question under one condition. Traces are told apart by their seeds.
+
+    Args:
+        logprobs: How many to ask for where no rule does.
+
+    Attributes:
+        prompts: Each conversation that the model was given.
+        prompt_of: Which of those each trace had.
+        spans: When each trace started and ended, in seconds from the first attempt's start.
+        paid: The traces of every attempt, each only once.
+        streamed: Roughly how many tokens have come from the model so far.
+    """
+
+    def __init__(self, model: Model, logprobs: int) -> None:
+        self.prompts: list[list[dict[str, Any]]] = []
+        self.prompt_of: dict[int, int] = {}
+        self.spans: dict[int, tuple[float, float]] = {}
+        self.paid: list[Trace] = []
+        self.streamed = 0
+        self._model = model
+        self._logprobs = logprobs
+        self._began = anyio.current_time()
+        self._confidences: dict[int, array[float]] = {}
+        self._finished: dict[tuple[int, int], Trace] = {}
+        self._reused: dict[int, Trace] = {}
+
+    @property
+    def seconds(self) -> float:
+        """The time since the first attempt began."""
+        return round(anyio.current_time() - self._began, 4)
+
+    async def run(self, prepare: Callable[[Model], Run]) -> tuple[Result, Exception | None]:
+        """The last attempt's result and, if that cannot be scored, the reason.
+
+        Raises:
+            SetupError: No question can work.
+        """
+        for _ in range(MOST_ATTEMPTS):
+            self._reused = {}
+            result, error = await self._attempt(prepare(self._source))
+            result = replace(result, traces=tuple(map(self._settle, result.traces)))
+            # Where speed decides, traces that come at once from memory would change the answer.
+            is_timed = result.cut_short or result.finish_order
+            if is_timed or not any(map(_may_pass, result.traces)):
+                break
+        return result, error or _outage(result)
+
+    async def _attempt(self, run: Run) -> tuple[Result, Exception | None]:
+        started: dict[int, float] = {}
+        try:
+            async with run:
+                async for event in run:
+                    if isinstance(event, TraceStarted):
+                        started[event.index] = self.seconds
+                    elif isinstance(event, TraceEnded) and event.trace.seed not in self._reused:
+                        self.spans[event.trace.seed] = started[event.trace.index], self.seconds
+                return await run.result(), None
+        except (AllTracesFailed, SetupError) as error:
+            # A prompt that is too long or is filtered must not hold up the other questions.
+            own_fault = error.status in _BAD_REQUEST and not isinstance(error, LogprobsError)
+            if isinstance(error, SetupError) and not own_fault:
+                raise
+            return Result(reason=Reason.NO_VOTES, traces=run.snapshot().traces), error
+
+    def _settle(self, trace: Trace) -> Trace:
+        """Enter a trace in the accounts, and give it with its confidences and its true cost."""
+        trace = replace(trace, confidences=self._confidences.get(trace.seed))
+        if original := self._reused.get(trace.seed):
+            return replace(trace, **{name: getattr(original, name) for name in _ACCOUNTS})
+        self.paid.append(trace)
+        if trace.status in (Status.FINISHED, Status.TRUNCATED) and trace.seed in self.prompt_of:
+            self._finished[self.prompt_of[trace.seed], trace.seed] = trace
+        return trace
+
+    def _source(self, messages: Messages, **settings: Any) -> Source:
+        def watched(source: Source) -> Source:
+            return DescribedSource(partial(self._trace, source, prompt), describe(source))
+
+        prompt = as_messages(messages)
+        return wrap_each(self._model(messages, **settings), watched)
+
+    async def _trace(
+        self, source: Source, prompt: list[dict[str, Any]], request: TraceRequest
+    ) -> AsyncGenerator[Chunk]:
+        if prompt not in self.prompts:
+            self.prompts.append(prompt)
+        number = self.prompts.index(prompt)
+        seeds = [(request.seed + choice) % 2**31 for choice in range(request.n)]
+        self.prompt_of |= dict.fromkeys(seeds, number)
+        known = [trace for seed in seeds if (trace := self._finished.get((number, seed)))]
+        for trace in known:
+            self._reused[trace.seed] = trace
+            yield _again(trace, seeds.index(trace.seed))
+        if known:
+            return  # The run asks anew for the others, if it needs them.
+        for seed in seeds:
+            self._confidences.pop(seed, None)
+        k = request.top_logprobs = request.top_logprobs or self._logprobs
+        stream = source(request)
+        try:
+            async for piece in stream:
+                chunk = with_confidences(piece, k)
+                if chunk.confidences:
+                    own = self._confidences.setdefault(seeds[chunk.choice], array("d"))
+                    own.extend(chunk.confidences)
+                if not chunk.cached:
+                    self.streamed += chunk.count()
+                yield chunk
+        finally:
+            await close(stream)
+
+
+def _again(trace: Trace, choice: int) -> Chunk:
+    """A finished trace as one chunk."""
+    probability = trace.scores and trace.scores.probability
+    return Chunk(
+        trace.text,
+        tokens=trace.tokens,
+        reasoning=trace.reasoning,
+        logprobs=[math.log(probability)] if probability else None,
+        confidences=trace.confidences,
+        finish_reason=trace.finish_reason or "stop",
+        payload=trace.payload,
+        choice=choice,
+    )
+
+
+def _may_pass(trace: Trace) -> bool:
+    """Whether `trace` failed in a way that asking again might not."""
+    refused = getattr(trace.error, "status", None) in _BAD_REQUEST
+    return trace.status is Status.FAILED and not (
+        refused or trace.finish_reason in _ABOUT_THE_REPLY
+    )
+
+
+def _outage(result: Result) -> Exception | None:
+    """The error, if most traces never began: the server is down, and this was not the vote."""
+    ended = [trace for trace in result.traces if trace.status is not Status.CANCELLED]
+    unserved = [trace.error for trace in ended if _may_pass(trace) and not trace.tokens]
+    return unserved[0] if 2 * len(unserved) > len(ended) else None

@@ -1,0 +1,34 @@
+"""Keeping one condition's cost from depending on the others.
+
+A strategy that cancels traces pays for what they made before it could decide. A cached trace
+arrives at once, so with the cache's help that strategy decides sooner, and seems cheaper than it
+is. It must therefore not be served another condition's traces.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+
+from asyncstop.strategies import Strategy, votes
+
+
+def cancels_traces(strategy: Strategy) -> bool:
+    """Whether what a `resolved` strategy spends can depend on how fast its traces arrive."""
+    rules = strategy.arguments()
+    is_gated = "run_everything" in Strategy.fields_of(strategy.strategy)
+    if strategy.deadline or strategy.token_budget or (is_gated and not strategy.run_everything):
+        return True
+    if not votes(strategy) or rules.get("max_traces") == 1:
+        return False
+    drops = (prune := rules.get("prune")) is not None and prune.threshold != -math.inf
+    return drops or any(rules.get(name) is not None for name in ("stop", "abstain"))
+
+
+def running_order(conditions: Sequence[str], apart: Collection[str], turn: int) -> list[str]:
+    """The order in which one question gets its conditions.
+
+    Those that are kept `apart` take turns at going first. Otherwise the last would always meet an
+    emptier server and a warmer prompt cache than the others.
+    """
+    rotating = [name for name in conditions if name in apart]
+    first = turn % max(1, len(rotating))
+    return [name for name in conditions if name not in apart] + rotating[first:] + rotating[:first]

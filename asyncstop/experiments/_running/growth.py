@@ -1,0 +1,100 @@
+"""Whether a call carries on the run that is in a folder, and what the run then becomes.
+
+A run may gain questions, conditions and repeats. Nothing that has a record may change.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from asyncstop.experiments._data.questions import Question
+from asyncstop.experiments._running.config import StoredConfig
+from asyncstop.experiments._running.store import Manifest
+from asyncstop.records import as_data
+
+
+@dataclass(frozen=True, slots=True)
+class EarlierRun:
+    """A run in which something has finished.
+
+    Attributes:
+        asked: Each question that has a record, as it was shown.
+        finished: The conditions under which a question has finished.
+    """
+
+    config: StoredConfig
+    manifest: Manifest
+    asked: Mapping[str, Question]
+    finished: frozenset[str]
+
+
+def differences(
+    earlier: EarlierRun, config: StoredConfig, manifest: Manifest, questions: Sequence[Question]
+) -> list[str]:
+    """In words, what keeps this call from carrying on the earlier run."""
+    old, new = (_fixed(each) for each in (earlier.config, config))
+    found = list(_changes("", old, new))
+    for name in ("model", "revision", "endpoint") if not found else ():
+        found += _changes(name, getattr(earlier.manifest, name), getattr(manifest, name))
+    for name in sorted(earlier.finished & config.conditions.keys()):
+        found += _condition_changes(name, earlier.config, config)
+    return found or _question_changes(earlier.asked, questions)
+
+
+def grown(earlier: StoredConfig, config: StoredConfig) -> StoredConfig:
+    """`config`, with the earlier run's other conditions and repeats."""
+    others = [name for name in earlier.malformed_is_wrong if name not in config.conditions]
+    return replace(
+        config,
+        conditions=earlier.conditions | config.conditions,
+        defaults=earlier.defaults | config.defaults,
+        wording=earlier.wording | config.wording,
+        malformed_is_wrong=(*others, *config.malformed_is_wrong),
+        repeats=max(earlier.repeats, config.repeats),
+        record=earlier.record or config.record,
+    )
+
+
+def _fixed(config: StoredConfig) -> dict[str, Any]:
+    endpoint = {k: v for k, v in asdict(config.endpoint).items() if k != "api_key_env"}
+    return {"endpoint": endpoint, "seed": config.seed, "balance": config.balance}
+
+
+def _condition_changes(name: str, earlier: StoredConfig, config: StoredConfig) -> list[str]:
+    if config.pool == name != earlier.pool:
+        return [f"{name!r} was not recorded from the start"]
+    old, new = (
+        msgspec.json.decode(msgspec.json.encode(asdict(each.conditions[name])))
+        for each in (earlier, config)
+    )
+    if found := list(_changes(f"conditions.{name}", old, new)):
+        return found
+    is_reworded = earlier.wording.get(name) not in (None, config.wording[name])
+    return [f"this release words the prompts of {name!r} differently"] * is_reworded
+
+
+def _question_changes(asked: Mapping[str, Question], questions: Sequence[Question]) -> list[str]:
+    now = {question.id: question for question in questions}
+    if gone := [id for id in asked if id not in now]:
+        return [f"{len(gone):,} of its questions would be left out, such as {gone[0]!r}"]
+    for id, question in asked.items():
+        old, new = as_data(question), as_data(now[id])
+        for part in ("text", "history", "options", "gold"):
+            if old[part] != new[part]:
+                return list(_changes(f"the {part} of question {id!r}", old[part], new[part]))
+    return []
+
+
+def _changes(path: str, old: Any, new: Any) -> Iterator[str]:
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        for name in {**old, **new}:
+            yield from _changes(f"{path}.{name}".lstrip("."), old.get(name), new.get(name))
+    elif old != new:
+        yield f"{path} was {_shown(old)}, and is now {_shown(new)}"
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else "set" if isinstance(value, dict) else f"{value!r:.100}"

@@ -1,0 +1,105 @@
+"""What one call of a run asks: its questions, and its conditions with nothing left to defaults."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from asyncstop.experiments._data import balance
+from asyncstop.experiments._data.questions import Question
+from asyncstop.experiments._running.config import Config, StoredConfig
+from asyncstop.experiments._running.fairness import cancels_traces
+from asyncstop.experiments._running.scoring import default_extract
+from asyncstop.strategies import DEFAULTS, Strategy, resolved
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    """The conditions of one call.
+
+    Attributes:
+        config: The user's, with every strategy resolved.
+        defaults: What each condition was resolved with.
+        recorded: The condition whose traces go to the pool.
+        apart: The conditions that may not be served another's traces.
+    """
+
+    config: Config
+    defaults: dict[str, dict[str, Any]]
+    recorded: str | None
+    apart: frozenset[str]
+
+
+def resolve(config: Config, data: Sequence[Question], earlier: StoredConfig | None) -> Workload:
+    """Resolve `config` for a data set. A condition of the `earlier` run keeps its own defaults.
+
+    Raises:
+        ValueError: A condition's settings are wrong.
+    """
+    recorded = (earlier and earlier.pool) or config.recorded
+    if config.record and recorded not in config.conditions:
+        raise ValueError(f"a folder records one condition, and this one records {recorded!r}")
+    defaults, conditions = {}, {}
+    for name, strategy in config.conditions.items():
+        try:
+            if earlier is not None and name in earlier.defaults:
+                defaults[name] = earlier.defaults[name]
+            else:
+                golds = (gold for question in data for gold in question.gold)
+                defaults[name] = {**DEFAULTS, "extract": strategy.extract or default_extract(golds)}
+            conditions[name] = _resolved(strategy, defaults[name], is_recorded=name == recorded)
+        except ValueError as error:
+            raise ValueError(f"condition {name!r}: {error}") from None
+    has_others = len({*conditions, *(earlier.conditions if earlier else ())}) > 1
+    apart = [name for name, each in conditions.items() if cancels_traces(each)]
+    return Workload(
+        replace(config, conditions=conditions),
+        defaults,
+        recorded,
+        frozenset(apart if has_others and not config.share_traces else ()),
+    )
+
+
+def _resolved(strategy: Strategy, defaults: Mapping[str, Any], *, is_recorded: bool) -> Strategy:
+    if strategy.concurrency is not None:
+        raise ValueError("concurrency is one limit for the whole run")
+    if is_recorded and "prune" not in strategy.arguments():
+        strategy = replace(strategy, prune="track")
+    return replace(resolved(strategy, defaults), extract=strategy.extract or defaults["extract"])
+
+
+def check_questions(data: Sequence[Question]) -> None:
+    """Raise ValueError unless `data` holds questions, each with an id of its own."""
+    if not data or not all(isinstance(question, Question) for question in data):
+        raise ValueError(f"questions must be one or more of Question, not {data!r:.80}")
+    [(id, count)] = Counter(question.id for question in data).most_common(1)
+    if count > 1:
+        raise ValueError(f"{count} questions have the id {id!r}")
+
+
+def choose(
+    data: Sequence[Question], config: Config, asked: Mapping[str, Question]
+) -> list[Question]:
+    """The questions of the run, with their options in the order to show.
+
+    Args:
+        asked: The questions that have records, as they were shown.
+    """
+    questions = list(data[: config.limit])
+    if config.sample is not None:
+        questions = balance.sample(questions, config.sample, config.seed)
+    if config.balance:
+        questions = balance.balance(questions, config.seed, asked)
+    balance.refuse_fixed_gold(questions)
+    return questions
+
+
+def in_conversation(strategy: Strategy, question: Question) -> Strategy:
+    """`strategy`, with the question's earlier messages after its own preamble."""
+    if not question.history:
+        return strategy
+    opening = int(question.history[0].get("role") in ("system", "developer"))
+    preamble = (*question.history[:opening], *strategy.preamble, *question.history[opening:])
+    return replace(strategy, preamble=preamble)
