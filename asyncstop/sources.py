@@ -111,6 +111,8 @@ class TraceRequest:
             only some of them, as long as it answers one. The run asks again for any that got no
             chunk, if it still needs them.
         run_order: Lower for a run that started earlier, so that a queue can serve it first.
+        stopped_by: Describes the rules by which the run may close its traces early; empty if it
+            reads them all to the end. Those that do finish under such rules are not a fair sample.
     """
 
     index: int
@@ -121,6 +123,7 @@ class TraceRequest:
     queued: bool = False
     n: int = 1
     run_order: int = 0
+    stopped_by: str = ""
 
 
 Source: TypeAlias = Callable[[TraceRequest], AsyncIterator[Chunk | str]]

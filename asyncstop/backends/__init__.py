@@ -6,11 +6,11 @@ from asyncstop._lazy import import_on_use
 from asyncstop._wire.faults import LimitExceeded, TransientError
 from asyncstop._wire.tools import canonical_tool_calls
 from asyncstop.backends._embedded.backend import Embedded
-from asyncstop.backends._flow.cache import Cache
 from asyncstop.backends._flow.limits import Limits
 from asyncstop.backends._flow.retry import limited
 from asyncstop.backends._transport.clients import AnthropicClient, LiteLLM, OpenAIClient
 from asyncstop.backends._transport.functions import as_source
+from asyncstop.backends.caching import Cache
 
 if TYPE_CHECKING:
     from asyncstop.backends._transport.http import OpenAICompatible

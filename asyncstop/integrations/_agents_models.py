@@ -10,7 +10,7 @@ import agents
 from agents import Model, ModelSettings, ModelTracing
 from openai.types.responses import Response
 
-from asyncstop.backends._flow.retry import close
+from asyncstop.backends.closing import close
 from asyncstop.errors import TraceError
 from asyncstop.integrations._shared import (
     Ending,

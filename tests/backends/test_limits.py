@@ -55,7 +55,7 @@ def test_a_crowd_waits():
 
 
 def test_a_run_in_several_waves_keeps_its_place():
-    """Its later traces go before the first ones of runs that started after it."""
+    """One newer run fills the gaps between its waves, and the others wait for them both."""
     sent = []
 
     def chat(name):

@@ -14,6 +14,7 @@ from asyncstop._engine.load import Load, current_load
 from asyncstop._wire.faults import TransientError, is_transient
 from asyncstop.backends._flow.limits import Estimate, Limits
 from asyncstop.backends._flow.saturation import Monitor, Timing
+from asyncstop.backends.closing import close
 from asyncstop.errors import AsyncstopError, SetupError, TraceError
 from asyncstop.sources import (
     Chunk,
@@ -30,7 +31,6 @@ log = logging.getLogger("asyncstop.backends")
 
 RETRIES = 3
 MAX_RETRY_AFTER = 120.0
-CLOSE_TIMEOUT = 5.0
 
 _monitors: WeakKeyDictionary[Profile, Monitor | None] = WeakKeyDictionary()
 
@@ -146,15 +146,3 @@ def _pause_after(error: AsyncstopError, failures: float) -> float | None:
     if wait is None or (wait == 0 and failures >= 1):
         return min(8.0, 0.5 * 2**failures) * random.uniform(0.5, 1)
     return wait if wait <= MAX_RETRY_AFTER else None
-
-
-async def close(stream: object) -> None:
-    """Close a stream by whichever of the usual names it has, even under a cancelled scope."""
-    if method := getattr(stream, "aclose", None) or getattr(stream, "close", None):
-        if isinstance(stream, AsyncGenerator):
-            # No scope here: one that the generator holds open must be left before ours is.
-            await stream.aclose()
-            return
-        with anyio.move_on_after(CLOSE_TIMEOUT, shield=True):
-            if hasattr(closing := method(), "__await__"):
-                await closing

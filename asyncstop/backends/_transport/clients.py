@@ -12,13 +12,14 @@ from asyncstop._wire.faults import TransientError, header_secrets, quote, sdk_er
 from asyncstop._wire.messages.client import MESSAGES
 from asyncstop._wire.messages.request import split_system
 from asyncstop.backends._flow.limits import Limits
-from asyncstop.backends._flow.retry import CLOSE_TIMEOUT, RETRIES, close
+from asyncstop.backends._flow.retry import RETRIES
 from asyncstop.backends._transport.backend import (
     EOF_TIMEOUT,
     USAGE_TIMEOUT,
     Backend,
     OpenAIBackend,
 )
+from asyncstop.backends.closing import CLOSE_TIMEOUT, close
 from asyncstop.errors import AsyncstopError, SetupError, TraceError
 from asyncstop.sources import Chunk, DescribedSource, Messages, as_messages
 

@@ -12,7 +12,8 @@ from asyncstop._wire.faults import sdk_error
 from asyncstop._wire.messages.client import MessagesDecoder
 from asyncstop._wire.responses.client import ResponsesDecoder
 from asyncstop.backends._flow.limits import Limits
-from asyncstop.backends._flow.retry import check_options, close, govern
+from asyncstop.backends._flow.retry import check_options, govern
+from asyncstop.backends.closing import close
 from asyncstop.errors import SetupError
 from asyncstop.sources import Chunk, DescribedSource, SourceInfo, TraceRequest
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import anyio
 
-from asyncstop.backends._flow.cache import with_confidences
-from asyncstop.backends._flow.retry import close
+from asyncstop.backends.caching import with_confidences
+from asyncstop.backends.closing import close
 from asyncstop.driver import Run
 from asyncstop.errors import AllTracesFailed, LogprobsError, SetupError
 from asyncstop.events import TraceEnded, TraceStarted

@@ -9,7 +9,7 @@ import anyio
 import msgspec
 
 from asyncstop.backends import limited
-from asyncstop.backends._flow.cache import Shelf, cached
+from asyncstop.backends.caching import TraceStore, cached
 from asyncstop.experiments._data.balance import draw
 from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._replay.pools import pool_line
@@ -52,7 +52,7 @@ class Worker(anyio.AsyncContextManagerMixin):
 
     def __init__(self, workload: Workload, pace: Pace, model: Model | None = None) -> None:
         self.at_once = pace.questions
-        self.shelf: Shelf | None = None
+        self.shelf: TraceStore | None = None
         self._workload = workload
         endpoint, limits = workload.config.endpoint, pace.limits()
         self._backend = None

@@ -1,10 +1,17 @@
-"""`Cache`: whole traces in SQLite, so that none is paid for twice."""
+"""`Cache`: whole traces in SQLite, so that none is paid for twice.
+
+A run that stops early finishes only its quick traces. If another run took those and drew the rest
+afresh, it would hold too many quick ones, unless the server gives the same reply for the same seed,
+which few promise. So such traces are filed under the rules that cut their siblings, and served
+only to runs with the same rules, which end on them just as the first did.
+"""
 
 import hashlib
 import json
 import sqlite3
 import threading
 import zlib
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +23,7 @@ import anyio.to_thread
 import msgspec
 
 from asyncstop._confidence import token_confidence
-from asyncstop.backends._flow.retry import close
+from asyncstop.backends.closing import close
 from asyncstop.errors import SetupError
 from asyncstop.sources import (
     FAULTS,
@@ -38,7 +45,7 @@ _GET = "SELECT chunks FROM traces WHERE key = ? AND ? IN (k, 0) ORDER BY rowid L
 _PUT = "INSERT OR IGNORE INTO traces VALUES (?, ?, ?)"
 
 
-class Shelf(Protocol):
+class TraceStore(Protocol):
     """Where packed traces are kept. `k` is the number of logprobs behind their confidences."""
 
     async def get(self, key: bytes, k: int) -> bytes | None:
@@ -53,6 +60,9 @@ class Cache:
     """Serves a trace again when the endpoint, model, messages, settings and seed are the same.
 
     Only a trace that ran to its end is kept; one that was cancelled, dropped or broken is not.
+    Those of a vote that reads every trace serve any run. Those of a vote that may stop early
+    serve only runs under the same rules, as they lean towards the quick.
+
     Traces come back chunk for chunk, marked `cached`, with each token's confidence in place of its
     top logprobs, so votes and drops are those of the live stream. Give `Controller` a `seed`, or
     no two runs will ask for the same trace. Processes on one machine may share a file.
@@ -100,13 +110,13 @@ class Cache:
         return cached(model, self)
 
     async def get(self, key: bytes, k: int) -> bytes | None:
-        """See `Shelf`."""
+        """The packed trace under `key`, if there is one."""
         with self._explained():
             rows = self._reader.execute(_GET, (key, k)).fetchall()
         return rows[0][0] if rows else None
 
     async def put(self, key: bytes, k: int, packed: bytes) -> None:
-        """See `Shelf`."""
+        """Keep a packed trace, unless there is one already."""
         await anyio.to_thread.run_sync(self._write, key, k, packed)
 
     def _write(self, *row: object) -> None:
@@ -133,8 +143,8 @@ class Cache:
             raise SetupError(f"cannot use the cache {self._path}: {error}") from None
 
 
-def cached(model: Model, shelf: Shelf) -> Model:
-    """`model`, with its traces kept on `shelf`."""
+def cached(model: Model, store: TraceStore) -> Model:
+    """`model`, with its traces kept on `store`."""
 
     def wrap(source: Source) -> Source:
         info = describe(source)
@@ -145,7 +155,7 @@ def cached(model: Model, shelf: Shelf) -> Model:
             )
         # Not sorted: the order of a JSON schema's properties is the order of the reply's.
         digest = hashlib.sha256(json.dumps(_top_sorted(info.identity)).encode()).digest()
-        return DescribedSource(partial(_trace, source, shelf, digest), info)
+        return DescribedSource(partial(_trace, source, store, digest), info)
 
     return lambda *args, **settings: wrap_each(model(*args, **settings), wrap)
 
@@ -179,45 +189,74 @@ class _Kept(msgspec.Struct, array_like=True):
     output_tokens: int | None
     finish_reason: str | None
     payload: Any
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
 
 
 async def _trace(
-    source: Source, shelf: Shelf, digest: bytes, request: TraceRequest
+    source: Source, store: TraceStore, digest: bytes, request: TraceRequest
 ) -> AsyncGenerator[Chunk]:
-    key, k = digest + str(request.seed).encode(), request.top_logprobs
-    request.queued = True  # A shelf may be remote, and nothing has been sent meanwhile.
-    packed = await shelf.get(key, k)
+    k = request.top_logprobs
+    keys = [_keys(digest, request, choice) for choice in range(request.n)]
+    request.queued = True  # A store may be remote, and nothing has been sent meanwhile.
+    found = [await _find(store, own, k) for own in keys]
     request.queued = False
-    if packed is not None:
-        for block in msgspec.msgpack.decode(packed):
-            for kept in msgspec.msgpack.decode(zlib.decompress(block), type=list[_Kept]):
-                yield Chunk(**msgspec.structs.asdict(kept), cached=True)
-        return
-    packer = _Packer()
-    stream = source(request)
+    if any(found):
+        for choice, packed in enumerate(found):
+            for kept in _unpack(packed) if packed else ():
+                yield Chunk(**msgspec.structs.asdict(kept), cached=True, choice=choice)
+        return  # The run asks again for any others that it needs.
+    packers: defaultdict[int, _Packer] = defaultdict(_Packer)
+    stream, has_ended = source(request), False
     try:
         async for piece in stream:
             chunk = with_confidences(piece, k)
-            packer.add(chunk)
+            packers[chunk.choice].add(chunk)
             yield chunk
+        has_ended = True
     finally:
         await close(stream)
-    if (packed := packer.finish()) is not None:
-        # Filed under 0 if the server sent no logprobs, so that it is asked again once it can.
-        await shelf.put(key, k if packer.scored else 0, packed)
+        for choice, packer in packers.items():
+            # One of several traces may be whole although the request was closed for the others.
+            is_whole = has_ended or (request.n > 1 and packer.has_finished)
+            if is_whole and (packed := packer.finish()) is not None:
+                with anyio.CancelScope(shield=True):
+                    # Under 0 if the server sent no logprobs, so that it is asked again once it can.
+                    await store.put(keys[choice][0], k if packer.scored else 0, packed)
+
+
+def _keys(digest: bytes, request: TraceRequest, choice: int) -> list[bytes]:
+    """Where to look for a trace. The first is also where to keep it."""
+    shared = digest + str((request.seed + choice) % 2**31).encode()
+    if not request.stopped_by:
+        return [shared]
+    return [shared + b"/" + hashlib.sha256(request.stopped_by.encode()).digest()[:8], shared]
+
+
+async def _find(store: TraceStore, keys: list[bytes], k: int) -> bytes | None:
+    for key in keys:
+        if (packed := await store.get(key, k)) is not None:
+            return packed
+    return None
+
+
+def _unpack(packed: bytes) -> Iterator[_Kept]:
+    for block in msgspec.msgpack.decode(packed):
+        yield from msgspec.msgpack.decode(zlib.decompress(block), type=list[_Kept])
 
 
 class _Packer:
     """Compresses a trace as it arrives, and gives up on one that would not come back the same."""
 
     def __init__(self) -> None:
-        self.scored = False
+        self.scored = self.has_finished = False
         self._sound = True
         self._chunks: list[_Kept] = []
         self._blocks: list[bytes] = []
 
     def add(self, chunk: Chunk) -> None:
         self.scored = self.scored or bool(chunk.confidences)
+        self.has_finished = self.has_finished or bool(chunk.finish_reason)
         if chunk.finish_reason in FAULTS or not (chunk.payload is None or _plain(chunk.payload)):
             self._sound = False
         self._chunks.append(
@@ -231,6 +270,8 @@ class _Packer:
                 chunk.output_tokens,
                 chunk.finish_reason,
                 chunk.payload,
+                chunk.cache_read_tokens,
+                chunk.cache_write_tokens,
             )
         )
         if len(self._chunks) == _BLOCK:

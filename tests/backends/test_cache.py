@@ -22,8 +22,8 @@ def cache(tmp_path):
         yield cache
 
 
-async def read(source, seed=1, k=0):
-    return [chunk async for chunk in source(TraceRequest(0, seed, k))]
+async def read(source, seed=1, k=0, **fields):
+    return [chunk async for chunk in source(TraceRequest(0, seed, k, **fields))]
 
 
 def playing(*pieces):
@@ -119,6 +119,31 @@ async def test_what_would_not_come_back_whole_is_not_kept(cache, last):
             async for chunk in source(TraceRequest(0, 1)):
                 seen.append(chunk)
         assert seen[0] == Chunk("Hello")
+
+
+async def test_the_traces_of_one_request_are_kept_apart(cache):
+    """Each under its own seed; a later request gets those that there are, and sends nothing."""
+    usage = {"prompt_tokens": 9, "cache_read_tokens": 4, "finish_reason": "stop"}
+    pieces = [Chunk("a", choice=0), Chunk("b", choice=1), Chunk("c", choice=2)]
+    pieces += [Chunk(choice=2, **usage), Chunk(choice=0, **usage), TraceError("broke")]
+    with pytest.raises(TraceError):
+        await read(cache.wrap(playing(*pieces))("Hi"), seed=5, n=3)
+    source = cache.wrap(playing(Chunk("fresh")))("Hi")
+    again = await read(source, seed=4, n=4)
+    assert [(chunk.choice, chunk.text) for chunk in again] == [(1, "a"), (1, ""), (3, "c"), (3, "")]
+    assert again[1] == Chunk(tokens=0, choice=1, cached=True, **usage)
+    assert [(await read(source, seed))[0].text for seed in (5, 6, 7)] == ["a", "fresh", "c"]
+
+
+async def test_traces_that_won_a_race_serve_only_the_same_rules(cache):
+    """While those of a run that reads them all serve any."""
+    source = cache.wrap(playing("Hello"))("Hi")
+
+    async def is_cached(seed, rules):
+        return (await read(source, seed, stopped_by=rules))[0].cached
+
+    assert [await is_cached(1, rules) for rules in ("a", "a", "b", "")] == [0, 1, 0, 0]
+    assert [await is_cached(2, rules) for rules in ("", "a", "b", "")] == [0, 1, 1, 1]
 
 
 def test_sources_that_it_wraps(cache):
