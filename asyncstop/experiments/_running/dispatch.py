@@ -1,7 +1,7 @@
 """Handing out what is left of a run, and writing and counting what comes back."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -14,7 +14,7 @@ from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._running.fairness import running_order
 from asyncstop.experiments._running.folder import RecordSummary, RunFolder
 from asyncstop.experiments._running.store import Outcome, rescored
-from asyncstop.experiments._running.worker import Answerer
+from asyncstop.experiments._running.worker import Answerer, BatchItem
 from asyncstop.experiments._running.workload import Workload
 
 GIVE_UP_AFTER = 20
@@ -52,11 +52,6 @@ class Progress:
     def done(self) -> int:
         """How many have finished."""
         return sum(counts.total() for counts in self.outcomes.values()) - self.failed
-
-
-@dataclass(frozen=True, slots=True)
-class _BatchItem:
-    run: Callable[[], Awaitable[None]]
 
 
 class Dispatcher:
@@ -133,7 +128,7 @@ class Dispatcher:
             await anyio.sleep(_PROGRESS_SECONDS)
 
     async def _feed(self, worker: Answerer) -> None:
-        items = (_BatchItem(partial(self._answer, worker, *job)) for job in self._left)
+        items = (BatchItem(partial(self._answer, worker, *job)) for job in self._left)
         async with Batch(items, concurrency=worker.at_once) as batch:
             async for _, error in batch:
                 # At a spend cap the batch raises by itself, once the other questions have ended.

@@ -41,7 +41,7 @@ def stored_config(workload: Workload, question: Question, model: Model) -> Store
         public = re.sub("/(chat/completions|responses|messages)$", "", url)
         endpoint = replace(endpoint, base_url=public)
     return StoredConfig(
-        **asdict(config) | {"endpoint": endpoint, "conditions": conditions},
+        **asdict(replace(config, endpoint=endpoint, conditions=conditions)),
         pool=workload.recorded,
         defaults=workload.defaults,
         wording={name: _hash(_prompts(each, _STAND_INS)) for name, each in conditions.items()},

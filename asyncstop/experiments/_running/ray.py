@@ -7,20 +7,24 @@ SQLite cannot be shared over a network.
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import anyio
+
 from asyncstop import _checks
 from asyncstop.backends import Cache
+from asyncstop.batch import Batch
 from asyncstop.errors import SetupError
 from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._running.config import Config
 from asyncstop.experiments._running.folder import Answered
 from asyncstop.experiments._running.pace import Pace
-from asyncstop.experiments._running.worker import Worker
+from asyncstop.experiments._running.worker import BatchItem, Worker
 from asyncstop.experiments._running.workload import Workload
 
 try:
@@ -115,7 +119,8 @@ async def _call(method: Any, *arguments: Any) -> Any:
 class _RemoteWorker:
     def __init__(self, actor: Any, pace: Pace) -> None:
         self._actor = actor
-        self.at_once: int | None = pace.questions or pace.concurrency
+        # More than it can start, so that it never waits for the next to be sent.
+        self.at_once: int | None = pace.questions or 2 * pace.concurrency
 
     async def answer(self, question: Question, condition: str, repeat: int) -> Answered:
         answered: Answered = await _call(self._actor.answer, question, condition, repeat)
@@ -126,19 +131,35 @@ class _RemoteWorker:
 
 
 class _WorkerActor:
+    """A `Worker` with a `Batch` of its own, which takes the questions sent to it as it has room."""
+
     def __init__(self, workload: Workload, pace: Pace, shelf: Any) -> None:
         self._worker = Worker(workload, pace)
         self._worker.shelf = shelf and _RemoteShelf(shelf)
-        self._opening: asyncio.Future[Any] | None = None
+        self._post, self._inbox = anyio.create_memory_object_stream[BatchItem](math.inf)
+        self._serving: asyncio.Future[None] | None = None
 
     async def answer(self, question: Question, condition: str, repeat: int) -> Answered:
-        await self._open()
-        return await self._worker.answer(question, condition, repeat)
-
-    async def _open(self) -> None:
         # On first use, since Ray reruns only `__init__` after a restart. It ends with the process.
-        self._opening = self._opening or asyncio.ensure_future(self._worker.__aenter__())
-        await self._opening
+        self._serving = self._serving or asyncio.ensure_future(self._serve())
+        answered: asyncio.Future[Answered] = asyncio.Future()
+
+        async def work() -> None:
+            try:
+                answered.set_result(await self._worker.answer(question, condition, repeat))
+            except Exception as error:  # The process that owns the folder decides what it stops.
+                answered.set_exception(error)
+
+        self._post.send_nowait(BatchItem(work))
+        await asyncio.wait([answered, self._serving], return_when=asyncio.FIRST_COMPLETED)
+        if self._serving.done():
+            self._serving.result()  # The backend could not be opened.
+        return answered.result()
+
+    async def _serve(self) -> None:
+        async with self._worker, Batch(self._inbox) as batch:
+            async for _ in batch:
+                pass
 
 
 class _RemoteShelf:

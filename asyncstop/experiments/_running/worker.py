@@ -1,8 +1,8 @@
 """Answering a run's questions on one model. A local run has one `Worker`, and a cluster many."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
 import anyio
@@ -24,6 +24,16 @@ from asyncstop.records import as_data
 from asyncstop.rules import DeepConf
 from asyncstop.sources import DescribedSource, Model, Source, describe, wrap_each
 from asyncstop.strategies import Strategy
+
+
+@dataclass(frozen=True, slots=True)
+class BatchItem:
+    """Any piece of work, in the shape that a `Batch` takes."""
+
+    work: Callable[[], Awaitable[None]]
+
+    async def run(self) -> None:
+        await self.work()
 
 
 class Answerer(Protocol):
