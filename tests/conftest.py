@@ -22,6 +22,20 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_configure(config):
+    """Only the quick pass, which leaves out the `real` tests, may skip for a missing package."""
+    import_or_skip = pytest.importorskip
+
+    def import_or_fail(*args, **options):
+        try:
+            return import_or_skip(*args, **options)
+        except pytest.skip.Exception as skipped:
+            raise ImportError(f"the full pass needs `pip install -e .[dev]`: {skipped}") from None
+
+    if config.option.markexpr != "not real":
+        pytest.importorskip = import_or_fail
+
+
 @pytest.fixture(autouse=True)
 def _no_real_key(monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import anyio.to_thread
@@ -24,10 +25,20 @@ def test_import_is_light():
     assert not heavy & set(loaded.stdout.split())
 
 
+@pytest.mark.parametrize(("marks", "outcome"), [("not real", "1 skipped"), ("", "1 failed")])
+def test_a_missing_package_is_skipped_only_in_the_quick_pass(marks, outcome, tmp_path):
+    """The full pass cannot go green by leaving tests out."""
+    test = tmp_path / "test_optional.py"
+    test.write_text("import pytest\ndef test(): pytest.importorskip('no_such_package')")
+    done = call(sys.executable, "-m", "pytest", "-p", "tests.conftest", "-m", marks, test, cwd=ROOT)
+    assert outcome in done.stdout
+
+
 @pytest.mark.real
 @pytest.mark.parametrize("way", ["wheel", "git"])
-async def test_install_into_an_empty_environment(way, tmp_path):
+async def test_install_into_an_empty_environment(way, tmp_path, monkeypatch):
     """Without torch, ask works against a server, and otherwise says what to install."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     call(sys.executable, "-m", "venv", tmp_path / "env", check=True)
     pip, asyncstop = tmp_path / "env/bin/pip", tmp_path / "env/bin/asyncstop"
     if way == "wheel":
@@ -39,6 +50,9 @@ async def test_install_into_an_empty_environment(way, tmp_path):
     async with LoopbackServer("Answer: 42") as server:
         command = [asyncstop, "ask", "6 * 7?", "--base-url", server.url, "--model", "m", "--json"]
         served = await anyio.to_thread.run_sync(lambda: call(*command, cwd=tmp_path))
-    assert json.loads(served.stdout)["answer"] == "42"
+    result = json.loads(served.stdout)
+    assert (result["answer"], result["decided"]) == ("42", True)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert project["version"] in call(asyncstop, "--version", cwd=tmp_path).stdout
     alone = call(asyncstop, "ask", "6 * 7?", cwd=tmp_path)
     assert (alone.returncode, '".[embedded]"' in alone.stderr) == (1, True)
