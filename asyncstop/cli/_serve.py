@@ -5,68 +5,121 @@ import inspect
 import logging
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 import click
+import msgspec
 
 from asyncstop.cli._options import Command, endpoint_options, rules_options
 from asyncstop.gateway import Gateway
-from asyncstop.strategies import Endpoint
+from asyncstop.gateway.config import Configured, configure, load_config
+from asyncstop.strategies import Endpoint, Rules
 
 _OPEN_FILES = 65_536
+_OF_THE_GATEWAY = ("host", "port", "max_body", "max_memory", "heartbeat", "drain")
 
 
 def _option(name: str, kind: type, meaning: str) -> Callable[[Command], Command]:
-    """A flag for one of `Gateway`'s arguments, with its default."""
+    """A flag for one of `Gateway`'s arguments, whose default it leaves to that."""
     default = inspect.signature(Gateway).parameters[name].default
-    flag = f"--{name.replace('_', '-')}"
-    return click.option(flag, type=kind, default=default, show_default=True, help=meaning)
+    meaning += "" if default is None else f" Default: {default}."
+    return click.option(f"--{name.replace('_', '-')}", type=kind, help=meaning)
+
+
+def _prices(
+    context: click.Context, option: click.Parameter, text: str | None
+) -> list[float] | None:
+    try:
+        return None if text is None else [float(price) for price in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"write the numbers like 0.15,0.6, not {text!r}") from None
 
 
 @click.command()
 @click.option("--port", default=8100, show_default=True, help="0 takes a free one.")
 @_option("host", str, "Any address but loopback needs a key.")
+@click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False),
+    help="A TOML file of several models, in place of the flags from here to --prices.",
+)
 @endpoint_options
 @rules_options
+@click.option("--extract", metavar="NAME[:ARGS]", help="Read answers as final, number, math, ...")
+@click.option("--bare", is_flag=True, help="Also vote on short replies that mark no answer.")
+@click.option(
+    "--ignore",
+    metavar="FIELD",
+    multiple=True,
+    help="A tool's argument or a JSON field that need not agree, such as search.query.",
+)
 @_option("temperature", float, "Vote at this temperature when a request asks for 0.")
 @_option("max_requests", int, "The most requests in progress; one more gets a 429.")
 @_option("max_streams", int, "The most upstream streams open at once, over all requests.")
+@click.option("--requests-per-minute", type=float, help="The most requests to send upstream.")
+@click.option("--tokens-per-minute", type=float, help="The most prompt and output tokens.")
+@click.option("--max-spend", type=float, help="Refuse requests once this much is spent.")
+@click.option(
+    "--prices",
+    metavar="PROMPT,OUTPUT",
+    callback=_prices,
+    help="Of a million tokens. Two more may follow, to read and to write the prompt cache.",
+)
 @_option("max_body", int, "The most bytes in a request.")
+@_option("max_memory", int, "The most bytes for all requests' bodies. Default: 512 MiB.")
 @_option("heartbeat", float, "The most seconds that a waiting client hears nothing.")
 @_option("drain", float, "Seconds that requests get to finish after SIGTERM or Ctrl-C.")
-def serve(endpoint: Endpoint, **options: Any) -> None:
-    """Run an OpenAI-compatible gateway that votes.
+def serve(config: str | None, endpoint: Endpoint, rules: Rules, **flags: Any) -> None:
+    """Run a gateway that votes, for clients of OpenAI's and Anthropic's APIs.
 
     If ASYNCSTOP_API_KEY is set, clients must send it. The rules are each request's default, and
     --max-traces, --concurrency, --deadline and --token-budget are also the most it may choose.
     """
+    given = {n: v for n, v in flags.items() if v is not None and v is not False and v != ()}
+    options = {name: given.pop(name) for name in _OF_THE_GATEWAY if name in given}
+    given |= msgspec.to_builtins(endpoint) | msgspec.to_builtins(rules)
+    if config is None:
+        only = configure(given)
+        models, fallback = {only.upstream_name: only}, only.upstream_name
+    elif given:
+        name = next(iter(given))
+        raise click.UsageError(
+            f"With --config, set {name} in the file, for a model or in [defaults]."
+        )
+    else:
+        models, fallback = load_config(config)
+    # Before any model loads, so that a wrong setting shows at once.
+    gateway = Gateway(
+        {name: each.served for name, each in models.items()}, name=fallback, **options
+    )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     _allow_many_sockets()
-    asyncio.run(_serve(endpoint, options))
-
-
-async def _serve(endpoint: Endpoint, options: dict[str, Any]) -> None:
-    backend = endpoint.open()
-    gateway = Gateway(backend.chat, name=backend.model, **options)  # Before a model loads.
-    if endpoint.mock:
-        click.echo("MOCK MODEL: these answers are made up.", err=True)
-    elif endpoint.base_url is None:
-        click.echo(f"Loading {backend.model} ...", err=True)
     with suppress(asyncio.CancelledError):
-        async with backend, gateway:
-            task = asyncio.current_task()
-            assert task is not None
-            # The first signal ends the wait below, and a second the drain that follows it.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                with suppress(NotImplementedError):  # Windows, where asyncio handles Ctrl-C.
-                    asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-            click.echo(f"Serving {backend.model} at {gateway.url}", err=True)
-            with suppress(asyncio.CancelledError):
-                await asyncio.Event().wait()
-            task.uncancel()
-            click.echo("Finishing the requests in progress; Ctrl-C cuts them short.", err=True)
+        asyncio.run(_serve(gateway, models))
+
+
+async def _serve(gateway: Gateway, models: Mapping[str, Configured]) -> None:
+    async with AsyncExitStack() as stack:
+        for model in models.values():
+            if model.endpoint.mock:
+                click.echo("MOCK MODEL: these answers are made up.", err=True)
+            elif model.endpoint.base_url is None:
+                click.echo(f"Loading {model.upstream_name} ...", err=True)
+            await stack.enter_async_context(model.backend)
+        await stack.enter_async_context(gateway)
+        task = asyncio.current_task()
+        assert task is not None
+        # The first signal ends the wait below, and a second the drain that follows it.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            with suppress(NotImplementedError):  # Windows, where asyncio handles Ctrl-C.
+                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        click.echo(f"Serving {', '.join(models)} at {gateway.url}", err=True)
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        task.uncancel()
+        click.echo("Finishing the requests in progress; Ctrl-C cuts them short.", err=True)
 
 
 def _allow_many_sockets() -> None:

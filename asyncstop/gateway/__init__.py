@@ -1,5 +1,6 @@
-"""An OpenAI-compatible server that votes, so that any client needs only a new base URL."""
+"""A server that votes and speaks OpenAI's and Anthropic's APIs: a client needs only its URL."""
 
+from asyncstop.gateway._models import ServedModel
 from asyncstop.gateway._server import Gateway
 
-__all__ = ["Gateway"]
+__all__ = ["Gateway", "ServedModel"]

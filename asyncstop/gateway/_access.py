@@ -6,7 +6,7 @@ import ipaddress
 
 from aiohttp import web
 
-from asyncstop.gateway._errors import ApiError
+from asyncstop._wire.serving import ApiError
 
 KEY_VARIABLE = "ASYNCSTOP_API_KEY"
 
@@ -33,9 +33,12 @@ class Access:
             _refuse_web_pages(request)
         elif request.path != "/health":
             scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
-            matches = hmac.compare_digest(_digest(offered.strip()), self._digest)
-            if not matches or scheme.lower() != "bearer":
-                message = "Missing or incorrect API key. Send it as 'Authorization: Bearer KEY'."
+            keys = (offered if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key"))
+            if not any(hmac.compare_digest(_digest(key or ""), self._digest) for key in keys):
+                message = (
+                    "Missing or incorrect API key. Send it as 'Authorization: Bearer KEY' or "
+                    "'X-Api-Key: KEY'."
+                )
                 challenge = {"WWW-Authenticate": "Bearer"}
                 raise ApiError(401, "invalid_api_key", message, headers=challenge)
 
@@ -65,4 +68,4 @@ def _is_loopback(host: str) -> bool:
 
 def _digest(key: str) -> bytes:
     """Digests are all one length, so comparing them does not give away the key's."""
-    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+    return hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest()

@@ -1,51 +1,36 @@
-"""Errors as clients get them: OpenAI's shape, and a status that says whose fault it was."""
+"""Errors as clients get them: a status that says whose fault it was, and no secret."""
 
 import logging
 import math
-from collections.abc import Mapping
-from typing import Any
 
 from aiohttp import web
 
+from asyncstop._wire.serving import ApiError
 from asyncstop.backends import LimitExceeded
 from asyncstop.errors import AllTracesFailed, AsyncstopError, LogprobsError, SetupError
 
 log = logging.getLogger("asyncstop.gateway")
 
 NO_RETRY = {"X-Should-Retry": "false"}
-"""Stops OpenAI's clients from sending again, which they otherwise do after any 5xx."""
+"""Stops the official clients from sending again, which they otherwise do after any 5xx."""
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_MAX_MESSAGE = 1000  # Messages quote the client's own values, which may be of any length.
-
-
-class ApiError(Exception):
-    """An error whose message is fit for a client to read."""
-
-    def __init__(
-        self,
-        status: int,
-        code: str,
-        message: str,
-        *,
-        param: str | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(message[:_MAX_MESSAGE])
-        self.status, self.code, self.param, self.headers = status, code, param, headers
-
-    def body(self) -> dict[str, Any]:
-        """The JSON of the response."""
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, usual)
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
+_RETRY_SOON = {"Retry-After": "1"}
 
 
-def invalid(message: str, param: str | None = None) -> ApiError:
-    """A 400."""
-    return ApiError(400, "invalid_request", message, param=param)
+def busy(message: str) -> ApiError:
+    """A 429 for a request that the gateway has no room for just now."""
+    return ApiError(429, "gateway_busy", message, headers=_RETRY_SOON)
+
+
+def shutting_down() -> ApiError:
+    """A 503, which clients send again, perhaps to another gateway."""
+    return ApiError(503, "shutting_down", "The gateway is shutting down.", headers=_RETRY_SOON)
+
+
+def too_late() -> ApiError:
+    """A 504 for a deadline that left nothing to return."""
+    message = "The deadline passed before the reply was complete."
+    return ApiError(504, "deadline_exceeded", message, headers=NO_RETRY)
 
 
 def api_error(error: Exception, request: web.Request) -> ApiError:
@@ -54,8 +39,9 @@ def api_error(error: Exception, request: web.Request) -> ApiError:
         return error
     if isinstance(error, web.HTTPException):
         message = (
-            f"Cannot {request.method} {request.path}. This gateway serves "
-            "POST /v1/chat/completions, and GET /v1/models, /health and /metrics."
+            f"Cannot {request.method} {request.path[:200]}. This gateway stores nothing, and "
+            "serves POST /v1/chat/completions, /v1/responses, /v1/messages and /v1/embeddings, "
+            "and GET /v1/models, /health and /metrics."
         )
         allow = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
         return ApiError(error.status, "unknown_url", message, headers=allow)

@@ -1,6 +1,8 @@
 """Prometheus metrics. Every label comes from a fixed set, never from a request."""
 
-from collections.abc import Iterable, Sized
+import collections
+from collections.abc import Sequence
+from functools import partial
 
 from aiohttp import web
 from prometheus_client import (
@@ -13,7 +15,9 @@ from prometheus_client import (
     generate_latest,
 )
 
-from asyncstop.backends import Limits
+from asyncstop._wire.serving import Counts
+from asyncstop.gateway._body import Memory
+from asyncstop.gateway._models import Upstream
 from asyncstop.results import Trace
 
 _SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
@@ -23,11 +27,11 @@ class Metrics:
     """One gateway's metrics.
 
     Args:
-        requests: The chat requests in progress.
-        limits: What the gateway's upstream streams pass through.
+        upstreams: One for each model.
+        memory: What the requests' bodies share.
     """
 
-    def __init__(self, requests: Sized, limits: Limits) -> None:
+    def __init__(self, upstreams: Sequence[Upstream], memory: Memory) -> None:
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -35,18 +39,31 @@ class Metrics:
             return Counter(f"asyncstop_{name}", meaning, labels, registry=registry)
 
         self._requests = counter("requests", "Requests; 499 if the client left.", "route", "status")
-        self._replies = counter("replies", "Chat completions, by how they were chosen.", "outcome")
+        self._replies = counter("replies", "Replies, by how they were chosen.", "outcome")
         self._traces = counter("traces", "Upstream streams, by how they ended.", "status")
         self._tokens = counter("tokens", "Tokens of all traces.", "kind")
+        self._model_tokens = counter("model_tokens", "The same, by model.", "model", "kind")
         self._seconds = Histogram(
-            "asyncstop_reply_seconds", "Time to a completion.", buckets=_SECONDS, registry=registry
+            "asyncstop_reply_seconds", "Time to a whole reply.", buckets=_SECONDS, registry=registry
         )
-        for name, meaning, read in (
-            ("requests_in_progress", "Chat requests being served.", lambda: len(requests)),
-            ("streams_open", "Upstream streams that are open.", lambda: limits.in_flight),
-            ("streams_waiting", "Traces queued for an upstream stream.", lambda: limits.waiting),
-        ):
-            Gauge(f"asyncstop_{name}", meaning, registry=registry).set_function(read)
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"asyncstop_{name}", meaning, labels, registry=registry)
+
+        limits = {upstream.limits for upstream in upstreams}
+        gauge("requests_in_progress", "Requests being served.").set_function(
+            lambda: sum(upstream.in_progress for upstream in upstreams)
+        )
+        gauge("streams_open", "Upstream streams that are open.").set_function(
+            lambda: sum(each.in_flight for each in limits)
+        )
+        gauge("streams_waiting", "Traces queued for an upstream stream.").set_function(
+            lambda: sum(each.waiting for each in limits)
+        )
+        gauge("body_bytes", "Memory set aside for requests.").set_function(lambda: memory.used)
+        spent = gauge("spent", "What counts against a spend cap, at the given prices.", "model")
+        for upstream in upstreams:
+            spent.labels(upstream.name).set_function(partial(getattr, upstream.limits, "spent"))
 
     def count_request(self, request: web.Request, status: int) -> None:
         resource = request.match_info.route.resource
@@ -56,12 +73,12 @@ class Metrics:
         self._replies.labels("abstained" if abstained else "voted" if voted else "unvoted").inc()
         self._seconds.observe(seconds)
 
-    def count_traces(self, traces: Iterable[Trace]) -> None:
-        prompt, output = self._tokens.labels("prompt"), self._tokens.labels("output")
-        for trace in traces:
-            self._traces.labels(trace.status).inc()
-            prompt.inc(trace.prompt_tokens)
-            output.inc(trace.tokens)
+    def count_usage(self, model: str, traces: Sequence[Trace], counts: Counts) -> None:
+        for status, count in collections.Counter(trace.status for trace in traces).items():
+            self._traces.labels(status).inc(count)
+        for kind, tokens in (("prompt", counts.prompt), ("output", counts.output)):
+            self._tokens.labels(kind).inc(tokens)
+            self._model_tokens.labels(model, kind).inc(tokens)
 
     async def serve(self, request: web.Request) -> web.Response:
         body = generate_latest(self._registry)

@@ -1,21 +1,19 @@
 """From a request to its run, within the operator's caps."""
 
 import math
-from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from asyncstop import _checks
 from asyncstop._voting.settings import VoteSettings
-from asyncstop.controller import Controller
-from asyncstop.driver import Run
-from asyncstop.gateway._errors import invalid
+from asyncstop._wire.serving import invalid
+from asyncstop.gateway._relay import Relay
 from asyncstop.gateway._request import Chat
-from asyncstop.rules import DeepConf
-from asyncstop.sources import Model, TraceRequest
-from asyncstop.strategies import Rules
+from asyncstop.rules import DeepConf, PerField
+from asyncstop.sources import NEARLY_ZERO, Model, Source, is_greedy
+from asyncstop.strategies import Rules, TurnRules
 from asyncstop.turns import Turn
 
 CAPS = ("max_traces", "concurrency", "deadline", "token_budget")
@@ -24,22 +22,13 @@ CAPS = ("max_traces", "concurrency", "deadline", "token_budget")
 # Every stop rule is asked about each pending trace after each vote, on the loop that all share.
 MAX_JOINED_RULES = 4
 MAX_RULE_LENGTH = 200
+MAX_IGNORED = 100
 
-# Clients that cannot send a zero send a tiny number in its place, and mean the same.
-_NEARLY_ZERO = 0.01
+REQUEST_EXTRACTORS = ("final", "json", "math", "number", "text")
+"""A request may name one of these, but not its arguments, which could make it costly."""
+
 _NARROWING = ("top_k", "top_p", "min_p")
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
-    """A run that has not started.
-
-    Attributes:
-        unvoted: Why there is no vote, if so. Each trace is then a choice of the completion.
-    """
-
-    run: Run
-    unvoted: str | None = None
+_OF_ANY_REPLY = CAPS[1:]
 
 
 class Planner:
@@ -51,51 +40,60 @@ class Planner:
 
     def __init__(self, model: Model, rules: Rules, temperature: float | None) -> None:
         if temperature is not None:
-            _checks.within("temperature", temperature, f"({_NEARLY_ZERO}, inf)")
+            _checks.within("temperature", temperature, f"({NEARLY_ZERO}, inf)")
         self._model = model
         self._temperature = temperature
         self._defaults: dict[str, Any] = {"max_traces": VoteSettings().max_traces}
         self._defaults |= rules.arguments()
-        Turn(_no_source, **self._defaults)
+        of_a_turn = ("deadline", "token_budget", "ignore")
+        settings = VoteSettings(**{n: v for n, v in self._defaults.items() if n not in of_a_turn})
+        if isinstance(settings.vote, PerField):
+            raise ValueError("a reply is one real trace, but PerField merges several")
         self._max_k = max(DeepConf().k, _logprobs_wanted(self._defaults))
 
-    def plan(self, chat: Chat) -> Plan:
-        """The run for `chat`, or raise `ApiError`."""
+    def plan(self, chat: Chat) -> Turn | Relay:
+        """The vote on `chat`, or else its samples. Neither has started. It raises `ApiError`."""
         try:
-            options = self._defaults | self._chosen(chat.rules)
-        except (TypeError, ValueError, OverflowError) as error:
+            chosen = self._chosen(chat.rules)
+        except (TypeError, ValueError, OverflowError, ImportError) as error:
             raise invalid(str(error), "asyncstop") from None
+        options = self._defaults | chosen
         if chat.n > options["max_traces"]:
             raise invalid(f"n may be at most {options['max_traces']}, not {chat.n}.", "n")
+        wants_one = chat.opts_out or (options["max_traces"] == 1 and not options.get("abstain"))
         settings = chat.settings
-        if self._temperature is not None and _is_greedy(settings):
+        if self._temperature is not None and is_greedy(settings) and not wants_one:
             settings = {name: settings[name] for name in settings if name not in _NARROWING}
             settings["temperature"] = self._temperature
         try:
             source = self._model(chat.messages, **settings)
-            if chat.n == 1 and not _is_greedy(settings):
-                return Plan(Turn(source, seed=chat.seed, **_kind_of_turn(settings), **options))
-            why = "n asks for separate samples"
-            if _is_greedy(settings):
+            if wants_one:
+                why = "no vote was asked for"
+            elif is_greedy(settings) and options["max_traces"] > 1:
                 why = "at temperature 0, or the like, every sample would be a copy of the first"
-            if chat.rules and chat.rules != Rules() and options["max_traces"] > 1:
-                raise ValueError(f"The asyncstop field asks for a vote, but {why}.")
-            caps = {name: options[name] for name in CAPS if name in options}
-            caps["max_traces"] = 1 if _is_greedy(settings) else chat.n
-            samples = Controller(source, stop=None, extract=_no_answer, seed=chat.seed, **caps)
+            elif chat.n > 1:
+                why = "n asks for separate samples"
+            else:
+                return _vote(source, chat, self._defaults, chosen)
         except (TypeError, ValueError) as error:
             raise invalid(str(error)) from None
-        return Plan(samples, unvoted=f"not voted on: {why}")
+        if not wants_one and chosen.keys() - _OF_ANY_REPLY:
+            raise invalid(f"The asyncstop field asks for a vote, but {why}.")
+        caps = {name: options.get(name) for name in _OF_ANY_REPLY}
+        return Relay(source, why, n=chat.n, copies=is_greedy(settings), seed=chat.seed, **caps)
 
-    def _chosen(self, rules: Rules | None) -> dict[str, Any]:
+    def _chosen(self, rules: TurnRules) -> dict[str, Any]:
         """The arguments that a request chose, once they are known to be affordable."""
-        if rules is None:
-            return {}
         for name, rule in msgspec.structs.asdict(rules).items():
-            if isinstance(rule, str) and len(rule) > MAX_RULE_LENGTH:
-                raise ValueError(f"{name} may be at most {MAX_RULE_LENGTH} characters long")
+            for text in rule if isinstance(rule, tuple) else [rule]:
+                if isinstance(text, str) and len(text) > MAX_RULE_LENGTH:
+                    raise ValueError(f"{name} may be at most {MAX_RULE_LENGTH} characters long")
         if rules.stop and rules.stop.count("|") + rules.stop.count("&") >= MAX_JOINED_RULES:
             raise ValueError(f"stop may join at most {MAX_JOINED_RULES} rules")
+        if len(rules.ignore or ()) > MAX_IGNORED:
+            raise ValueError(f"ignore may name at most {MAX_IGNORED} fields")
+        if rules.extract is not None:
+            _checks.one_of("extract", rules.extract.strip().lower(), REQUEST_EXTRACTORS)
         chosen = rules.arguments()  # Caps are checked on these, since a preset sets some too.
         for name in CAPS:
             if name in chosen:
@@ -105,6 +103,16 @@ class Planner:
         if (k := _logprobs_wanted(chosen)) > self._max_k:
             raise ValueError(f"k may be at most {self._max_k} here, not {k}")
         return chosen
+
+
+def _vote(
+    source: Source, chat: Chat, defaults: Mapping[str, Any], chosen: Mapping[str, Any]
+) -> Turn:
+    """The operator's policy covers requests of every kind, so it applies only where it fits."""
+    kind, options = _kind_of_turn(chat.settings), dict(defaults)
+    if kind["structured"]:
+        options.pop("extract", None)
+    return Turn(source, seed=chat.seed, **kind, **options | dict(chosen))
 
 
 def _kind_of_turn(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,20 +127,6 @@ def _kind_of_turn(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _is_greedy(settings: Mapping[str, Any]) -> bool:
-    """Whether all samples would be the same."""
-    spread = min(settings.get("temperature", 1), settings.get("top_p", 1))
-    return bool(spread <= _NEARLY_ZERO or settings.get("top_k") == 1 or settings.get("min_p") == 1)
-
-
 def _logprobs_wanted(options: Mapping[str, Any]) -> int:
     prune: DeepConf | None = options.get("prune")
     return prune.k if prune else 0
-
-
-def _no_answer(text: str) -> None:
-    return None
-
-
-def _no_source(request: TraceRequest) -> AsyncIterator[str]:
-    raise NotImplementedError("this only stands in while the rules are checked")

@@ -3,62 +3,88 @@
 Headers are held back for as long as is safe, so that an error can still have its own status.
 """
 
-from typing import Any
+import asyncio
+import time
 
 import msgspec
 from aiohttp import web
 
-from asyncstop.gateway._completion import chunks
-from asyncstop.gateway._errors import ApiError
+from asyncstop._wire.serving import ApiError, Encoder, ServedApi
+
+READER_TIMEOUT = 60.0
+"""The seconds that a client may leave its response unread, while it holds a place."""
 
 
 class Responder:
-    """The response to one request: JSON, unless `stream` is set before anything is sent."""
+    """The response to one request, with its errors in the shape of `api`.
 
-    def __init__(self, request: web.Request) -> None:
-        self.stream = False
+    Attributes:
+        encoder: Writes the reply, once the request has been read.
+    """
+
+    def __init__(self, request: web.Request, api: ServedApi) -> None:
+        self.api = api
+        self.encoder: Encoder | None = None
         self._request = request
         self._begun: web.StreamResponse | None = None
+        self._sent_at = time.monotonic()
 
-    async def heartbeat(self) -> None:
-        """Send bytes that clients skip, so that a proxy does not take the connection for idle."""
-        if self._begun is None:
-            self._begun = web.StreamResponse(headers=self._headers())
-            await self._begun.prepare(self._request)
-        await self._begun.write(b": voting\n\n" if self.stream else b"\n")
+    @property
+    def streamed(self) -> bool:
+        return self.encoder is not None and self.encoder.streamed
 
-    async def complete(self, whole: dict[str, Any], *, include_usage: bool) -> web.StreamResponse:
-        """Send a chat completion."""
-        if self.stream:
-            events = map(_event, chunks(whole, include_usage=include_usage))
-            data = b"".join([*events, b"data: [DONE]\n\n"])
-        else:
-            data = msgspec.json.encode(whole)
-        if self._begun is None:
+    async def send(self, data: bytes) -> None:
+        """Send the next bytes of a 200."""
+        if data:
+            self._sent_at = time.monotonic()
+            response = await self._begin() if self._begun is None else self._begun
+            try:
+                async with asyncio.timeout(READER_TIMEOUT):
+                    await response.write(data)
+            except TimeoutError:
+                if self._request.transport:
+                    self._request.transport.abort()
+                raise ConnectionAbortedError("The client stopped reading") from None
+
+    async def keep_alive(self, heartbeat: float) -> float:
+        """Send bytes that clients skip, if `heartbeat` seconds were silent. Give the next wait.
+
+        Without them, a proxy would take the connection for idle.
+        """
+        if (wait := self._sent_at + heartbeat - time.monotonic()) > 0:
+            return wait
+        await self.send(b": voting\n\n" if self.streamed else b"\n")
+        return heartbeat
+
+    async def finish(self, data: bytes) -> web.StreamResponse:
+        """Send the last bytes of a 200."""
+        if self._begun is None and len(data) < 2**16:  # One write, which cannot block.
             return web.Response(body=data, headers=self._headers())
-        await self._begun.write_eof(data)
+        await self.send(data)
+        assert self._begun is not None
         return self._begun
 
     async def fail(self, error: ApiError) -> web.StreamResponse:
         """Send an error."""
+        body = self.api.error_body(error)
         if self._begun is None:
-            return web.json_response(error.body(), status=error.status, headers=error.headers)
-        if self.stream:
-            await self._begun.write_eof(_event(error.body()))
-        else:
-            # The 200 has gone out. Leaving the body unfinished is what makes a client raise.
-            await self._begun.write(msgspec.json.encode(error.body()))
-            if self._request.transport:
-                self._request.transport.close()
+            return web.json_response(body, status=error.status, headers=error.headers)
+        if self.encoder and self.streamed:
+            return await self.finish(self.encoder.fail(error))
+        # The 200 has gone out. Leaving the body unfinished is what makes a client raise.
+        await self.send(msgspec.json.encode(body))
+        if self._request.transport:
+            self._request.transport.close()
+        return self._begun
+
+    async def _begin(self) -> web.StreamResponse:
+        self._begun = web.StreamResponse(headers=self._headers())
+        await self._begun.prepare(self._request)
         return self._begun
 
     def _headers(self) -> dict[str, str]:
         return {
-            "Content-Type": "text/event-stream" if self.stream else "application/json",
+            "Content-Type": "text/event-stream" if self.streamed else "application/json",
             "Cache-Control": "no-cache",
             "X-Accel-Buffering": "no",  # Or nginx would keep the heartbeats to itself.
         }
-
-
-def _event(data: dict[str, Any]) -> bytes:
-    return b"data: " + msgspec.json.encode(data) + b"\n\n"

@@ -4,9 +4,11 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self, final
+from datetime import UTC, datetime
+from functools import partial
+from typing import Self, final
 
 import anyio
 from aiohttp import web
@@ -15,18 +17,18 @@ from aiohttp.typedefs import Handler
 from yarl import URL
 
 from asyncstop import _checks
-from asyncstop._voting.settings import MAX_TRACES
-from asyncstop.backends import Limits, limited
-from asyncstop.driver import Run
-from asyncstop.errors import AllTracesFailed, LogprobsError
+from asyncstop._wire.chat.server import CHAT
+from asyncstop._wire.messages.server import MESSAGES
+from asyncstop._wire.responses.server import RESPONSES
+from asyncstop._wire.serving import Json, ServedApi
 from asyncstop.gateway._access import KEY_VARIABLE, Access
-from asyncstop.gateway._completion import completion, declined
-from asyncstop.gateway._errors import ApiError, api_error
+from asyncstop.gateway._body import Claim, Memory, read_json
+from asyncstop.gateway._errors import api_error, shutting_down
+from asyncstop.gateway._exchange import Exchange
 from asyncstop.gateway._metrics import Metrics
-from asyncstop.gateway._planner import Planner
+from asyncstop.gateway._models import MAX_REQUESTS, MAX_STREAMS, Embeddings, Models, ServedModel
 from asyncstop.gateway._request import read_chat
 from asyncstop.gateway._response import Responder
-from asyncstop.results import Result
 from asyncstop.sources import Model
 from asyncstop.strategies import Rules
 
@@ -34,7 +36,6 @@ CLIENT_LEFT = 499
 """The status in the metrics for a client that left first, as in nginx's logs."""
 
 _RESPONDER = web.RequestKey("responder", Responder)
-_RETRY_SOON = {"Retry-After": "1"}
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -49,29 +50,34 @@ _http_log.addFilter(_is_our_fault)
 
 @final
 class Gateway:
-    """Serves OpenAI's chat completions API, and answers each request with a vote on `model`.
+    """Serves chat completions, Responses and Messages, and answers each request with a vote.
 
     ``async with`` starts listening, on asyncio. Leaving the block stops listening and gives the
     requests in progress `drain` seconds; any that are left, or all if that wait is cancelled, get
     a 503. A client that leaves closes all its upstream streams.
 
     Args:
-        model: Such as ``llm.chat``.
-        name: The model's name in responses. A request's own `model` chooses nothing.
-        rules: The default policy. Its `max_traces`, `concurrency`, `deadline` and `token_budget`
-            are also the most that a request may choose.
+        model: Such as ``llm.chat``. Or a `ServedModel` for each name that a request's `model`
+            may choose.
+        name: A single model's name in responses; it serves requests for any name. With several,
+            the one that serves a name that is not listed, which otherwise gets a 404.
+        rules: For a single model, as in `ServedModel`.
+        temperature: Likewise.
+        embeddings: Likewise.
+        max_requests: Likewise.
+        max_streams: Likewise.
         host: The address to listen on. Any but loopback needs a key.
         port: 0 takes a free one.
         api_key: What clients must send. By default ``ASYNCSTOP_API_KEY``, if that is set.
-        temperature: Replaces a request's temperature of 0, which otherwise gets no vote.
-        max_requests: The most chat requests in progress. One more gets a 429.
-        max_streams: The most upstream streams open at once. Other traces wait their turn.
         max_body: The most bytes in a request. A larger one gets a 413.
+        max_memory: The most bytes that requests' bodies may take in all, with their copies. One
+            that does not fit gets a 429. By default 512 MiB, or 32 times `max_body` if more.
         heartbeat: The most seconds that a waiting client's connection is silent.
         drain: In seconds.
 
     Attributes:
-        url: The base URL for clients, once it is listening.
+        url: The base URL for OpenAI's clients, once it is listening. Anthropic's take it without
+            its ``/v1``.
 
     Raises:
         ValueError: An argument is out of range, or `host` needs a key.
@@ -80,48 +86,54 @@ class Gateway:
 
     def __init__(
         self,
-        model: Model,
+        model: Model | Mapping[str, ServedModel],
         *,
-        name: str,
+        name: str | None = None,
         rules: Rules | None = None,
+        temperature: float | None = None,
+        embeddings: Embeddings | None = None,
+        max_requests: int = MAX_REQUESTS,
+        max_streams: int = MAX_STREAMS,
         host: str = "127.0.0.1",
         port: int = 0,
         api_key: str | None = None,
-        temperature: float | None = None,
-        max_requests: int = 256,
-        max_streams: int = 1024,
         max_body: int = 16 * 2**20,
+        max_memory: int | None = None,
         heartbeat: float = 20.0,
         drain: float = 25.0,
     ) -> None:
-        _checks.function("model", model)
         _checks.whole("port", port, 0, 65535)
-        _checks.whole("max_requests", max_requests)
-        _checks.whole("max_streams", max_streams)
         _checks.whole("max_body", max_body)
+        max_memory = max(2**29, 32 * max_body) if max_memory is None else max_memory
+        _checks.whole("max_memory", max_memory, 2**20)
         _checks.within("heartbeat", heartbeat, "(0, inf]")
         _checks.within("drain", drain, "[0, inf]")
-        # Load is shed at the door, so the queue has room for every trace of those let in.
-        limits = Limits(
-            concurrency=max_streams, max_queue=max_requests * MAX_TRACES, take_turns=True
-        )
-        self._planner = Planner(limited(model, limits, retries=0), rules or Rules(), temperature)
+        own = (rules, temperature, embeddings, max_requests, max_streams)
+        if not isinstance(model, Mapping):
+            if not name:
+                raise TypeError("a single model needs a name")
+            model = {name: ServedModel(model, *own)}
+        elif own != (None, None, None, MAX_REQUESTS, MAX_STREAMS):
+            raise ValueError("with several models, give the rules and limits to each ServedModel")
+        self._models = Models(model, name)
         self._access = Access(host, os.environ.get(KEY_VARIABLE) if api_key is None else api_key)
-        self._name, self._host, self._port = name, host, port
-        self._max_requests, self._max_body = max_requests, max_body
+        self._host, self._port, self._max_body = host, port, max_body
         self._heartbeat, self._drain = heartbeat, drain
         self._created = int(time.time())
+        self._memory = Memory(max_memory)
         self._in_progress: set[anyio.CancelScope] = set()
         self._one_ended = asyncio.Event()
         self._draining = False
-        self._metrics = Metrics(self._in_progress, limits)
+        self._metrics = Metrics(self._models.upstreams, self._memory)
         self.url = ""
 
     async def __aenter__(self) -> Self:
         app = web.Application(middlewares=[self._serve], client_max_size=self._max_body)
-        app.router.add_post("/v1/chat/completions", self._chat)
-        app.router.add_get("/v1/models", self._models)
-        app.router.add_get("/v1/models/{model:.+}", self._models)
+        for api in (CHAT, RESPONSES, MESSAGES):
+            app.router.add_post(f"/v1/{api.path}", partial(self._converse, api))
+        app.router.add_post("/v1/embeddings", self._embed)
+        app.router.add_get("/v1/models", self._list_models)
+        app.router.add_get("/v1/models/{model:.+}", self._show_model)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics.serve)
         self._runner = web.AppRunner(
@@ -160,12 +172,13 @@ class Gateway:
     @web.middleware
     async def _serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Surrounds every request, those for unknown paths included."""
-        responder = request[_RESPONDER] = Responder(request)
+        is_anthropic = "/messages" in request.path or "Anthropic-Version" in request.headers
+        responder = request[_RESPONDER] = Responder(request, MESSAGES if is_anthropic else CHAT)
         status = CLIENT_LEFT
         try:
             self._access.check(request)
             if self._draining:
-                raise _shutting_down()
+                raise shutting_down()
             response = await handler(request)
             status = response.status
             return response
@@ -178,62 +191,54 @@ class Gateway:
         finally:
             self._metrics.count_request(request, status)
 
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
-        responder, began = request[_RESPONDER], time.monotonic()
-        with self._place():
-            chat = await read_chat(request)
-            plan = self._planner.plan(chat)
-            responder.stream = chat.stream
-            try:
-                result = await self._finish(plan.run, responder)
-            except LogprobsError as error:
-                if chat.rules is None:  # Then it is the operator's policy that needs them.
-                    raise
-                raise ApiError(400, "logprobs_unavailable", str(error), param="asyncstop") from None
-        whole = completion(result, chat, model=self._name, unvoted=plan.unvoted)
-        vote, seconds = whole["asyncstop"], time.monotonic() - began
-        self._metrics.count_reply(voted=vote["voted"], abstained=vote["abstained"], seconds=seconds)
-        return await responder.complete(whole, include_usage=chat.include_usage)
+    async def _converse(self, api: ServedApi, request: web.Request) -> web.StreamResponse:
+        responder = request[_RESPONDER]
+        with self._admitted() as claim:
+            body = await read_json(request, self._memory, claim)
+            chat = read_chat(api.to_chat(body))
+            upstream = self._models.find(chat.model)
+            responder.encoder = encoder = api.encoder(body | {"stream": chat.stream}, upstream.name)
+            del body  # A translated prompt may be a copy.
+            with upstream.place():
+                exchange = Exchange(upstream, responder, self._metrics, self._heartbeat)
+                return await exchange.answer(chat, encoder)
+
+    async def _embed(self, request: web.Request) -> web.StreamResponse:
+        with self._admitted() as claim:
+            body = await read_json(request, self._memory, claim)
+            upstream, source = self._models.embeddings(body)
+            with upstream.place():
+                exchange = Exchange(upstream, request[_RESPONDER], self._metrics, self._heartbeat)
+                return await exchange.forward(source)
 
     @contextmanager
-    def _place(self) -> Iterator[None]:
-        """Hold one of the `max_requests` places, until the block ends or a drain ends it."""
-        if len(self._in_progress) >= self._max_requests:
-            message = f"The gateway is serving its limit of {self._max_requests} requests."
-            raise ApiError(429, "gateway_busy", message, headers=_RETRY_SOON)
-        with anyio.CancelScope() as scope:
+    def _admitted(self) -> Iterator[Claim]:
+        """A request's claim on memory, until the block ends or a drain ends it."""
+        self._models.check_room()  # Before a body is read in vain.
+        with anyio.CancelScope() as scope, self._memory.claim() as claim:
             self._in_progress.add(scope)
             try:
-                yield
+                yield claim
             finally:
                 self._in_progress.remove(scope)
                 self._one_ended.set()
         if scope.cancelled_caught:
-            raise _shutting_down()
+            raise shutting_down()
 
-    async def _finish(self, run: Run, responder: Responder) -> Result:
-        """Run to the end. aiohttp cancels this when the client leaves, which ends the block."""
-        try:
-            async with run:
-                while True:
-                    with anyio.move_on_after(self._heartbeat):
-                        return await run.result()
-                    await responder.heartbeat()
-        except AllTracesFailed:
-            if result := declined(run.snapshot().traces):
-                return result
-            raise
-        finally:
-            self._metrics.count_traces(run.snapshot().traces)
+    async def _list_models(self, request: web.Request) -> web.Response:
+        cards = [self._card(upstream.name) for upstream in self._models.upstreams]
+        page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return web.json_response({"object": "list", "data": cards} | page)
 
-    async def _models(self, request: web.Request) -> web.Response:
-        card: dict[str, Any] = {"id": self._name, "object": "model", "created": self._created}
-        card["owned_by"] = "asyncstop"
-        return web.json_response(card if request.match_info else {"object": "list", "data": [card]})
+    async def _show_model(self, request: web.Request) -> web.Response:
+        return web.json_response(self._card(self._models.find(request.match_info["model"]).name))
+
+    def _card(self, name: str) -> Json:
+        """A model, with the fields of OpenAI's API and then those of Anthropic's."""
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "asyncstop"}
+        created = datetime.fromtimestamp(self._created, UTC).isoformat()
+        more = {"type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}
+        return card | more
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
-
-
-def _shutting_down() -> ApiError:
-    return ApiError(503, "shutting_down", "The gateway is shutting down.", headers=_RETRY_SOON)

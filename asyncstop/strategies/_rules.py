@@ -1,11 +1,13 @@
-"""`Controller`'s arguments as plain data."""
+"""The arguments of `Controller` and `Turn` as plain data."""
 
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from asyncstop._voting.schedule import Schedule
 from asyncstop._voting.settings import Order
+from asyncstop.answers import FinalAnswer
 from asyncstop.strategies import _names
 
 _AS_THEY_ARE = ("max_traces", "concurrency", "schedule", "order", "deadline", "token_budget")
@@ -51,3 +53,31 @@ class Rules(
             chosen["abstain"] = _names.build("abstain", self.abstain, _names.ABSTAINS)
         given = {name: getattr(self, name) for name in _AS_THEY_ARE}
         return chosen | {name: value for name, value in given.items() if value is not None}
+
+
+class TurnRules(Rules, frozen=True, kw_only=True):
+    """`Rules`, and what counts as the answer in one turn of a chat.
+
+    Attributes:
+        extract: How a reply in words is read: ``final``, ``number``, ``math``, ``text`` or
+            ``json``. By default only a marked answer is, such as ``Answer: 42``.
+        bare: Also vote on a short reply that marks no answer, such as a label. An extractor
+            that is named does so already.
+        ignore: Tools' arguments and fields of JSON replies that need not agree.
+    """
+
+    extract: str | None = None
+    bare: bool | None = None
+    ignore: tuple[str, ...] | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments for `Turn`."""
+        chosen = super().arguments()
+        if self.extract is not None or self.bare is not None:
+            extract = _names.build("extract", self.extract or "final", _names.EXTRACTORS)
+            if isinstance(extract, FinalAnswer) and self.bare is not None:
+                extract = replace(extract, bare=self.bare)
+            elif self.bare is False:
+                raise ValueError(f"bare cannot be turned off for the extractor {self.extract!r}")
+            chosen["extract"] = extract
+        return chosen if self.ignore is None else chosen | {"ignore": self.ignore}

@@ -5,14 +5,12 @@ from typing import TYPE_CHECKING
 from asyncstop._engine.virtual_time import run_virtual
 from asyncstop._lazy import import_on_use
 from asyncstop.backends.mock import MockModel
+from asyncstop.testing._replies import Received, Reply
 from asyncstop.testing._scripted import Script, Scripted
 
 if TYPE_CHECKING:
-    from asyncstop.testing._server import LoopbackServer, Received, Reply
+    from asyncstop.testing._server import LoopbackServer
 else:
-    # These load aiohttp.
-    __getattr__ = import_on_use(
-        __name__, dict.fromkeys(["LoopbackServer", "Received", "Reply"], "_server")
-    )
+    __getattr__ = import_on_use(__name__, {"LoopbackServer": "_server"})  # It loads aiohttp.
 
 __all__ = ["LoopbackServer", "MockModel", "Received", "Reply", "Script", "Scripted", "run_virtual"]

@@ -1,113 +1,37 @@
-"""An OpenAI-compatible server on loopback, for testing from the server's side."""
+"""A model server on loopback, for testing from the server's side."""
 
 import asyncio
 import inspect
 import json
-import re
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
-from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Literal, Self, final, get_args
+from dataclasses import replace
+from typing import Any, Literal, Self, final
 
 import msgspec
 from aiohttp import web
 
 from asyncstop import _checks
+from asyncstop._wire.chat.server import CHAT, COMPLETIONS, DONE, ChatEncoder
+from asyncstop._wire.messages.server import MESSAGES
+from asyncstop._wire.responses.server import RESPONSES
+from asyncstop._wire.serving import ApiError, Counts, Meter, ServedApi, chunks_of
 from asyncstop.backends.mock import PromptCache
 from asyncstop.errors import AsyncstopError
 from asyncstop.sources import Chunk, Model, TraceRequest, estimate_tokens
-from asyncstop.testing._encode import ENCODERS, Encoder
+from asyncstop.testing._replies import Received, Reply, chunks_for
 
-Fault = Literal["disconnect", "silence", "break", "unfinished", "error"]
-
-_NOT_SETTINGS = {"model", "messages", "prompt", "input", "seed", "n", "include"}
+_APIS = {api.path: api for api in (CHAT, COMPLETIONS, RESPONSES, MESSAGES)}
+_NOT_SETTINGS = {"model", "messages", "seed", "n", "include"}
 _NOT_SETTINGS |= {"stream", "stream_options", "logprobs", "top_logprobs"}
-
-
-@dataclass(frozen=True, slots=True)
-class Reply:
-    """What a `LoopbackServer` does with one request.
-
-    Attributes:
-        text: The reply, sent a word to a token, or a list of its tokens.
-        reasoning: Likewise, sent first.
-        tool_calls: Each call's name and arguments (an object, or JSON text), sent last.
-        confidence: The mean negated top logprob of every token, or of each token in turn with
-            the last repeated. Logprobs are sent if the request asks; None never sends them.
-        finish_reason: By default ``"stop"``, or ``"tool_calls"``.
-        delay: Seconds before each token.
-        hold: After the tokens, keep the stream open until the client leaves or, if this is an
-            event, until it is set.
-        status: Anything but 200 sends an error body with `text` as its message.
-        headers: Added to the response, such as ``{"Retry-After": "1"}``.
-        fault: Before the headers, ``"disconnect"`` or keep ``"silence"``. After the tokens,
-            ``"break"`` the connection, end ``"unfinished"`` with no finish reason, or send an
-            ``"error"`` event.
-        raw: Bytes to write as they are, piece by piece, in place of the tokens and the ending.
-    """
-
-    text: str | Sequence[str] = ""
-    _: KW_ONLY
-    reasoning: str | Sequence[str] = ""
-    tool_calls: Sequence[tuple[str, Mapping[str, Any] | str]] = ()
-    confidence: float | Sequence[float] | None = 10.0
-    finish_reason: str | None = None
-    delay: float = 0.0
-    hold: bool | asyncio.Event = False
-    status: int = 200
-    headers: Mapping[str, str] = field(default_factory=dict)
-    fault: Fault | None = None
-    raw: Sequence[bytes] | None = None
-
-    def __post_init__(self) -> None:
-        if self.fault not in (None, *get_args(Fault)):
-            raise ValueError(f"fault must be one of {get_args(Fault)}, not {self.fault!r}")
-
-
-@dataclass(slots=True, eq=False)
-class Received:
-    """A request that a `LoopbackServer` got, and what became of it.
-
-    Attributes:
-        index: Its place in order of arrival, from 0.
-        path: Such as ``"/v1/chat/completions"``.
-        body: Its JSON.
-        headers: Its headers, in any letter case.
-        tokens: The tokens sent so far.
-        open: Whether the server is still at work on it.
-        abandoned: Whether the client left before the reply was complete.
-        choice: 0, except in the copies that a `reply` function gets for a request's later choices.
-            Each of those looks like a lone request whose seed is `choice` higher.
-    """
-
-    index: int
-    path: str
-    body: dict[str, Any]
-    headers: Mapping[str, str] = field(repr=False)
-    tokens: int = 0
-    open: bool = True
-    abandoned: bool = False
-    choice: int = 0
-
-    @property
-    def messages(self) -> list[dict[str, Any]]:
-        """The conversation, whichever API it came by."""
-        prompt = self.body.get("messages") or self.body.get("input") or self.body.get("prompt")
-        return prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt or ""}]
-
-    @property
-    def top_logprobs(self) -> int:
-        """How many top logprobs it asks for."""
-        return int(self.body.get("top_logprobs") or self.body.get("logprobs") or 0)
-
 
 Responder = Callable[[Received], Reply | str | Awaitable[Reply | str]]
 
 
 @final
 class LoopbackServer:
-    """Serves chat completions, completions and Responses, streamed or not, on 127.0.0.1.
+    """Serves chat completions, completions, Responses, Messages and embeddings on 127.0.0.1.
 
     Use it in ``async with``, on asyncio. An exception in `reply` is raised when the block ends.
 
@@ -170,7 +94,8 @@ class LoopbackServer:
         app = web.Application(client_max_size=2**26)
         app.router.add_get("/v1/models", self._models)
         # Azure's client puts the deployment before the API's own path.
-        app.router.add_post("/{_:v1|openai.*?}/{api:%s}" % "|".join(ENCODERS), self._handle)  # noqa: UP031
+        paths = "|".join([*_APIS, "embeddings"])
+        app.router.add_post(f"/{{_:v1|openai.*?}}/{{api:{paths}}}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=4096).start()
@@ -231,7 +156,7 @@ class LoopbackServer:
             received.abandoned = True
             return response
         except Exception as error:
-            if not isinstance(error, AsyncstopError):
+            if not isinstance(error, AsyncstopError | ApiError):
                 self._errors.append(error)
             if response.prepared:
                 return _hang_up(request, response)
@@ -242,7 +167,8 @@ class LoopbackServer:
             self._changed.set()
 
     def _refusal(self, received: Received) -> Reply | None:
-        keys = (received.headers.get("Authorization"), f"Bearer {received.headers.get('api-key')}")
+        keys = [f"Bearer {received.headers.get(name)}" for name in ("api-key", "x-api-key")]
+        keys.append(received.headers.get("Authorization", ""))
         if self._api_key and f"Bearer {self._api_key}" not in keys:
             return Reply("Incorrect API key provided", status=401)
         if self._model_name not in (None, name := received.body.get("model")):
@@ -285,105 +211,98 @@ class LoopbackServer:
         if first.fault == "silence":
             await asyncio.Event().wait()
         response.headers.update(first.headers)
+        if (path := request.match_info["api"]) == "embeddings":
+            return _embeddings(received)
+        return await self._play(_APIS[path], request, response, choices, replies)
+
+    async def _play(
+        self,
+        api: ServedApi,
+        request: web.Request,
+        response: web.StreamResponse,
+        choices: list[Received],
+        replies: list[Reply],
+    ) -> web.StreamResponse:
+        """Send each choice's reply, all at once."""
+        received, first = choices[0], replies[0]
         streamed = received.body.get("stream") or first.raw is not None
-        prompt_tokens = estimate_tokens(len(json.dumps(received.messages)))
-        encoder: Encoder = ENCODERS[request.match_info["api"]](received.body, prompt_tokens)
-        encoder.cached = self._cache.read(received.messages)
+        encoder = api.encoder(received.body, received.body.get("model", "mock"))
+        meter = Meter(estimate_tokens(len(json.dumps(received.messages))))
+        meter.cache_read = self._cache.read(received.messages) or 0
+        each_usage = self._usage_per_choice and isinstance(encoder, ChatEncoder) and encoder.usage
 
         async def send(data: bytes) -> None:
             if streamed:
                 await response.prepare(request)
                 await response.write(data)
 
-        async def play(asked: Received, reply: Reply, encoder: Encoder) -> None:
+        async def play(asked: Received, reply: Reply) -> None:
+            choice = asked.choice
             if reply.raw is None:
-                opening = encoder.start()
-                chunks = self._sample(asked) if self._model else _script(reply, asked)
+                chunks = self._sample(api, asked) if self._model else chunks_for(reply, asked)
                 async with aclosing(chunks):
                     async for chunk in chunks:
-                        if opening:
+                        if not meter.outputs:
                             self._cache.write(received.messages)
-                        await send(opening + encoder.add(chunk))
-                        opening = b""
+                        chunk = msgspec.structs.replace(chunk, choice=choice) if choice else chunk
+                        meter.add(chunk)
+                        await send(encoder.add(chunk))
                         received.tokens += chunk.count()
                         self._changed.set()
-                await send(opening)
+                await send(encoder.add(Chunk(choice=choice)))  # An empty reply still opens.
             for piece in reply.raw or ():
                 await asyncio.sleep(reply.delay)
                 await send(piece)
             if reply.hold:
                 await (asyncio.Event() if reply.hold is True else reply.hold).wait()
             if not reply.fault and reply.raw is None:
-                usage = encoder.usage([encoder]) if self._usage_per_choice else b""
-                await send(encoder.end() + usage)
+                own = Counts(meter.prompt, meter.outputs[choice], meter.cache_read)
+                await send(encoder.end(choice) + (each_usage(own) if each_usage else b""))
 
         try:
             async with asyncio.TaskGroup() as group:
                 for asked, reply in zip(choices, replies, strict=True):
-                    own = encoder.sibling() if asked.choice else encoder
-                    group.create_task(play(asked, reply, own))
+                    group.create_task(play(asked, reply))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         fault = next((reply.fault for reply in replies if reply.fault), None)
         if fault == "error" and streamed:
-            await send(b'data: {"error":{"message":"The engine died"}}\n\ndata: [DONE]\n\n')
+            ending = DONE if isinstance(encoder, ChatEncoder) else b""
+            await send(encoder.fail(ApiError(500, None, "The engine died")) + ending)
         elif fault and (fault != "unfinished" or not streamed):
             return _hang_up(request, response)
         elif not streamed:
-            return web.json_response(encoder.whole(), headers=first.headers)
+            whole = encoder.finish(meter.counts(), {})
+            return web.json_response(body=whole, headers=first.headers)
         elif not fault and first.raw is None:
-            usage = b"" if self._usage_per_choice else encoder.usage(encoder.siblings)
-            await send(usage + encoder.finish())
+            await send(DONE if each_usage else encoder.finish(meter.counts(), {}))
         await send(b"")
         await response.write_eof()
         return response
 
-    async def _sample(self, received: Received) -> AsyncGenerator[Chunk]:
+    def _sample(self, api: ServedApi, received: Received) -> AsyncGenerator[Chunk]:
         assert self._model
         run_id = received.headers.get("X-Session-ID", "")
         index = self._run_sizes[run_id]
         self._run_sizes[run_id] += 1
         seed = received.body.get("seed", received.index)
-        settings = {k: v for k, v in received.body.items() if k not in _NOT_SETTINGS}
-        source = self._model(received.messages, **settings)
-        stream = source(TraceRequest(index, seed, received.top_logprobs, run_id))
-        try:
-            async for chunk in stream:
-                yield Chunk(chunk) if isinstance(chunk, str) else chunk
-        finally:
-            if aclose := getattr(stream, "aclose", None):
-                await aclose()
+        chat = api.to_chat(received.body)
+        settings = {name: value for name, value in chat.items() if name not in _NOT_SETTINGS}
+        source = self._model(chat["messages"], **settings)
+        return chunks_of(source, TraceRequest(index, seed, received.top_logprobs, run_id))
 
 
-async def _script(reply: Reply, received: Received) -> AsyncGenerator[Chunk]:
-    pieces = [("", piece) for piece in _tokens(reply.reasoning)]
-    pieces += [(piece, "") for piece in _tokens(reply.text)]
-    levels = [reply.confidence] if isinstance(reply.confidence, int | float) else reply.confidence
-    k = received.top_logprobs
-    for place, (text, reasoning) in enumerate(pieces):
-        await asyncio.sleep(reply.delay)
-        rows = None
-        if k and levels:  # Evenly spaced, so that the first k have the wanted mean.
-            level = levels[min(place, len(levels) - 1)]
-            rows = [[-level * (2 * rank + 1) / k for rank in range(k)]]
-        yield Chunk(text, rows, 1, reasoning)
-    calls = [
-        {
-            "id": f"call_{received.index}_{place}"
-            + (f"_{received.choice}" if received.choice else ""),
-            "type": "function",
-            "function": {"name": name, "arguments": a if isinstance(a, str) else json.dumps(a)},
-        }
-        for place, (name, a) in enumerate(reply.tool_calls)
+def _embeddings(received: Received) -> web.Response:
+    """One vector for each input, which is its place and its length."""
+    inputs = received.body["input"]
+    inputs = [inputs] if isinstance(inputs, str) else inputs
+    data = [
+        {"object": "embedding", "index": place, "embedding": [float(place), float(len(each))]}
+        for place, each in enumerate(inputs)
     ]
-    if calls or reply.finish_reason:
-        yield Chunk(
-            tokens=len(calls), payload={"tool_calls": calls}, finish_reason=reply.finish_reason
-        )
-
-
-def _tokens(text: str | Sequence[str]) -> Sequence[str]:
-    return re.findall(r"\s*\S+|\s+", text) if isinstance(text, str) else text
+    usage = dict.fromkeys(["prompt_tokens", "total_tokens"], estimate_tokens(sum(map(len, inputs))))
+    model = received.body.get("model")
+    return web.json_response({"object": "list", "data": data, "model": model, "usage": usage})
 
 
 def _error(reply: Reply) -> web.Response:

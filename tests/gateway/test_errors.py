@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from asyncstop.backends import Limits, OpenAICompatible
-from asyncstop.gateway import Gateway, _request
+from asyncstop.gateway import Gateway, _body
 from asyncstop.strategies import Rules
 from asyncstop.testing import MockModel, Reply
 from tests.gateway.support import QUESTION, UPSTREAM_KEY, Stack, stack
@@ -122,7 +122,7 @@ async def test_a_large_body_is_a_413_however_it_is_sent():
 
 async def test_a_stalled_upload_gives_up_its_place(monkeypatch):
     """A body that never ends gets a 408."""
-    monkeypatch.setattr(_request, "UPLOAD_TIMEOUT", 0.05)
+    monkeypatch.setattr(_body, "UPLOAD_TIMEOUT", 0.05)
     async with stack(max_requests=1) as s:
         answer = await s.send("POST", CHAT, data=b"{", headers=JSON | {"Content-Length": "9"})
         assert answer.status == 408
@@ -131,7 +131,7 @@ async def test_a_stalled_upload_gives_up_its_place(monkeypatch):
 async def test_unknown_paths_and_methods_have_the_same_shape():
     """They say what is served, and add no label of their own to the metrics."""
     async with stack() as s:
-        missing, wrong = await s.send("POST", "/v1/responses"), await s.send("GET", CHAT)
+        missing, wrong = await s.send("POST", "/v1/images"), await s.send("GET", CHAT)
         metrics = await s.metrics()
     assert (missing.status, wrong.status, wrong.headers["Allow"]) == (404, 405, "POST")
     assert CHAT in missing.error["message"]

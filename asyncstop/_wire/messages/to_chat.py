@@ -1,0 +1,169 @@
+"""A request to Anthropic's Messages API, as the same request for a chat completion."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from asyncstop._wire.conversation import Conversation, text_part
+from asyncstop._wire.serving import Json, invalid, present, unsupported, validate
+
+_FUNCTIONS_ONLY = "only tools that the client describes and runs can be voted on"
+_STATEFUL = {"container": "no code runs here", "mcp_servers": _FUNCTIONS_ONLY}
+_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
+
+class _Source(msgspec.Struct):
+    type: str
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+
+
+class _Block(msgspec.Struct):
+    type: str
+    text: str = ""
+    thinking: str = ""
+    source: _Source | str | None = None
+    title: str | None = None
+    id: str = ""
+    name: str = ""
+    input: Json = {}
+    tool_use_id: str = ""
+    content: "str | list[_Block] | Json | None" = None
+    is_error: bool | None = None
+    cache_control: Json | None = None
+
+
+class _Message(msgspec.Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Block]
+
+
+class _Tool(msgspec.Struct):
+    name: str = ""
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+    cache_control: Json | None = None
+
+
+class _ToolChoice(msgspec.Struct):
+    type: Literal["auto", "any", "none", "tool"]
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class _Format(msgspec.Struct):
+    type: Literal["json_schema"]
+    schema: Json
+
+
+class _OutputConfig(msgspec.Struct):
+    effort: str | None = None
+    format: _Format | None = None
+
+
+class _Request(msgspec.Struct):
+    """The fields that a chat completion has under another name or in another shape."""
+
+    messages: Annotated[list[_Message], Meta(min_length=1)]
+    system: str | list[_Block] | None = None
+    stop_sequences: list[str] | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: _ToolChoice | None = None
+    output_config: _OutputConfig | None = None
+    output_format: _Format | None = None
+    stream_options: Any = None
+    n: Literal[1] | None = None
+
+
+def to_chat(body: Json) -> Json:
+    """Translate a request, or raise `ApiError`."""
+    for name, advice in _STATEFUL.items():
+        if body.get(name):
+            raise unsupported(name, advice)
+    request = validate(body, _Request)
+    output = request.output_config or _OutputConfig()
+    chat = {name: value for name, value in body.items() if name not in _Request.__struct_fields__}
+    chat |= present(
+        messages=_messages(request),
+        stop=request.stop_sequences,
+        tools=[_function(tool) for tool in request.tools] if request.tools else None,
+        reasoning_effort=output.effort,
+    )
+    if form := output.format or request.output_format:
+        schema = {"name": "output", "schema": form.schema}
+        chat["response_format"] = {"type": "json_schema", "json_schema": schema}
+    if (choice := request.tool_choice) and request.tools:
+        named = {"type": "function", "function": {"name": choice.name}}
+        chat["tool_choice"] = _TOOL_CHOICES.get(choice.type, named)
+        if choice.disable_parallel_tool_use:
+            chat["parallel_tool_calls"] = False
+    return chat
+
+
+def _messages(request: _Request) -> list[Json]:
+    conversation = Conversation()
+    conversation.say("system", _parts(request.system or None, "system"))
+    for place, message in enumerate(request.messages):
+        param = f"messages[{place}]"
+        for block in _blocks(message.content, param):
+            hints = present(cache_control=block.cache_control)
+            if block.type == "tool_use":
+                arguments = msgspec.json.encode(block.input).decode()
+                conversation.call(block.id, block.name, arguments, **hints)
+            elif block.type == "tool_result":
+                # A chat completion has no flag for a failure, so the model is told in words.
+                parts = [text_part("Error:")] if block.is_error else []
+                parts += _parts(block.content or "", param)
+                parts[-1] |= hints
+                conversation.result(block.tool_use_id, parts)
+            elif block.type in ("thinking", "redacted_thinking"):
+                conversation.think(block.thinking)
+            else:
+                conversation.say(message.role, [_part(block, param)])
+    return conversation.messages()
+
+
+def _blocks(content: str | list[_Block] | Json | None, param: str) -> list[_Block]:
+    if isinstance(content, dict):
+        raise invalid("content must be a string or a list of blocks.", param)
+    return [_Block("text", content)] if isinstance(content, str) else content or []
+
+
+def _parts(content: str | list[_Block] | Json | None, param: str) -> list[Json]:
+    return [_part(block, param) for block in _blocks(content, param)]
+
+
+def _part(block: _Block, param: str) -> Json:
+    hints = present(cache_control=block.cache_control)
+    if block.type == "text":
+        return text_part(block.text, **hints)
+    if block.type not in ("image", "document") or not isinstance(block.source, _Source):
+        advice = "send text, images, documents, and the client's own tool calls and results"
+        raise unsupported(f"A block of type {block.type!r}", advice, param)
+    source = block.source
+    url = f"data:{source.media_type};base64,{source.data}" if source.data else source.url
+    if block.type == "image" and source.type in ("base64", "url"):
+        return {"type": "image_url", "image_url": {"url": url}} | hints
+    if source.type == "base64":
+        file = {"file_data": url, "filename": block.title or "document.pdf"}
+        return {"type": "file", "file": file} | hints
+    if source.type == "text":
+        return text_part(f"{block.title}\n{source.data}" if block.title else source.data, **hints)
+    advice = "nothing is stored or fetched here, so send the data itself"
+    raise unsupported(f"A {block.type} source of type {source.type!r}", advice, param)
+
+
+def _function(tool: _Tool) -> Json:
+    if tool.type not in (None, "custom"):
+        raise unsupported(f"A tool of type {tool.type!r}", _FUNCTIONS_ONLY, "tools")
+    function = present(
+        name=tool.name,
+        description=tool.description,
+        parameters=tool.input_schema,
+        strict=tool.strict,
+    )
+    return present(type="function", function=function, cache_control=tool.cache_control)

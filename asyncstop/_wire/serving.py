@@ -1,0 +1,258 @@
+"""What the server side of every wire format shares.
+
+Chat completions is the common form. Each format's `ServedApi` turns its requests into that form,
+and its `Encoder` writes a source's chunks as a reply, either event by event or whole at the end.
+"""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import msgspec
+
+from asyncstop._wire.conversation import carrying_ids
+from asyncstop.sources import Chunk, Source, TraceRequest
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+_MAX_MESSAGE = 1000  # Messages quote the client's own values, which may be of any length.
+
+
+class ApiError(Exception):
+    """An error whose message is fit for a client to read."""
+
+    def __init__(
+        self,
+        status: int,
+        code: str | None,
+        message: str,
+        *,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message[:_MAX_MESSAGE])
+        self.status, self.code, self.param, self.headers = status, code, param, headers
+
+
+def invalid(message: str, param: str | None = None) -> ApiError:
+    """A 400."""
+    return ApiError(400, "invalid_request", message, param=param)
+
+
+def unsupported(what: str, advice: str, param: str | None = None) -> ApiError:
+    """A 400 for a feature that cannot be honoured, and would give a wrong reply if ignored."""
+    message = f"{what[:100]} is not supported: {advice}."
+    return ApiError(400, "unsupported_parameter", message, param=param or what)
+
+
+def validate(fields: Json, shape: type[T]) -> T:
+    """`fields` as a `shape`, or raise a 400 that names the field at fault."""
+    try:  # Not strict, as some languages write every number like 100.0.
+        return msgspec.convert(fields, shape, strict=False)
+    except msgspec.ValidationError as error:
+        place = str(error).rpartition("`$.")[2] if "`$." in str(error) else ""
+        raise invalid(str(error), place.rstrip("`") or None) from None
+
+
+def present(**fields: Any) -> Json:
+    """The fields that are not None."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def event(data: Json, name: str | None = None) -> bytes:
+    """One server-sent event."""
+    line = b"data: " + msgspec.json.encode(data) + b"\n\n"
+    return f"event: {name}\n".encode() + line if name else line
+
+
+class Counts(NamedTuple):
+    """The tokens that a reply used. Those read from or written to a cache are part of `prompt`."""
+
+    prompt: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+
+
+@dataclass(slots=True)
+class Meter:
+    """Adds up one request's tokens. It starts from estimates, and takes the source's counts."""
+
+    prompt: int
+    cache_read: int = 0
+    cache_write: int = 0
+    prompt_estimated: bool = True
+    outputs: Counter[int] = field(default_factory=Counter)
+
+    def add(self, chunk: Chunk) -> None:
+        outputs = self.outputs
+        outputs[chunk.choice] = chunk.output_tokens or outputs[chunk.choice] + chunk.count()
+        if chunk.prompt_tokens:
+            self.prompt, self.prompt_estimated = chunk.prompt_tokens, False
+            self.cache_read = chunk.cache_read_tokens or self.cache_read
+            self.cache_write = chunk.cache_write_tokens or self.cache_write
+
+    def counts(self) -> Counts:
+        return Counts(self.prompt, self.outputs.total(), self.cache_read, self.cache_write)
+
+
+async def chunks_of(source: Source, request: TraceRequest) -> AsyncGenerator[Chunk]:
+    """One stream of `source`, which is closed when this is."""
+    stream = source(request)
+    try:
+        async for chunk in stream:
+            yield Chunk(chunk) if isinstance(chunk, str) else chunk
+    finally:
+        if aclose := getattr(stream, "aclose", None):
+            await aclose()
+
+
+def message_of(chunk: Chunk) -> Mapping[str, Any] | None:
+    """The assistant's message in chat format, if `chunk` ends a reply that calls tools.
+
+    Such a chunk's own text is the calls' canonical form, which is for voting and not for clients.
+    """
+    payload = chunk.payload
+    return payload if isinstance(payload, Mapping) and payload.get("tool_calls") else None
+
+
+class Encoder(ABC):
+    """Writes one reply. Call `add` for each chunk, `end` for each choice, and then `finish`.
+
+    Each gives the bytes to send next. Unless the request asked for a stream, they are empty until
+    `finish` gives the whole reply.
+
+    Args:
+        body: The request, in the encoder's own format.
+        model: The model's name in the reply.
+    """
+
+    def __init__(self, body: Json, model: str) -> None:
+        self.streamed = bool(body.get("stream"))
+        self._model = model
+        self._id = uuid.uuid4().hex
+        self._created = int(time.time())
+
+    @abstractmethod
+    def add(self, chunk: Chunk) -> bytes:
+        """The next piece of a choice."""
+
+    def end(self, choice: int, extra: Json | None = None) -> bytes:
+        """The end of a choice. The last to end is given the reply's `extra` fields."""
+        return b""
+
+    @abstractmethod
+    def finish(self, counts: Counts, extra: Json) -> bytes:
+        """The end of the reply. `extra` holds top-level fields that the format does not have."""
+
+    @abstractmethod
+    def progress(self, extra: Json, *, asked: bool) -> bytes:
+        """An event that adds nothing to the reply, but carries `extra`.
+
+        Args:
+            asked: Whether the client asked for such events, and so is ready for them.
+        """
+
+    @abstractmethod
+    def fail(self, error: ApiError) -> bytes:
+        """The event that ends a stream with an error."""
+
+
+@dataclass(slots=True)
+class Block:
+    """A run of one kind of output. A call's `pieces` are its arguments."""
+
+    index: int
+    kind: Literal["reasoning", "text", "refusal", "call"]
+    pieces: list[str] = field(default_factory=list)
+    call_id: str = ""
+    name: str = ""
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockEncoder(Encoder):
+    """For formats with one choice, whose reply is blocks that open, grow and close in turn."""
+
+    def __init__(self, body: Json, model: str) -> None:
+        super().__init__(body, model)
+        self._blocks: list[Block] = []
+        self._reason = "stop"
+        self._begun = False
+
+    def add(self, chunk: Chunk) -> bytes:
+        message = message_of(chunk)
+        self._reason = chunk.finish_reason or self._reason
+        data = self._begin()
+        if chunk.reasoning:
+            data += self._write("reasoning", chunk.reasoning, chunk)
+        if text := message.get("content") if message else chunk.text:
+            data += self._write("refusal" if self._reason == "refusal" else "text", text, chunk)
+        if message:
+            data += self._write_calls(message, chunk)
+        return data
+
+    def _write_calls(self, message: Mapping[str, Any], chunk: Chunk) -> bytes:
+        data = b""
+        for call, call_id in zip(message["tool_calls"], carrying_ids(message), strict=True):
+            function = call["function"]
+            data += self._next(Block(len(self._blocks), "call", [], call_id, function["name"]))
+            data += self._write("call", function["arguments"], chunk)
+        return data
+
+    def _write(
+        self, kind: Literal["reasoning", "text", "refusal", "call"], text: str, chunk: Chunk
+    ) -> bytes:
+        blocks = self._blocks
+        data = b"" if blocks and blocks[-1].kind == kind else self._next(Block(len(blocks), kind))
+        blocks[-1].pieces.append(text)
+        return data + self._grown(blocks[-1], text, chunk) if self.streamed else b""
+
+    def _next(self, block: Block | None) -> bytes:
+        """Close the open block, if there is one, and open `block`."""
+        data = self._closed(self._blocks[-1]) if self._blocks and self.streamed else b""
+        if block:
+            self._blocks.append(block)
+        return data + self._opened(block) if block and self.streamed else data
+
+    def _begin(self) -> bytes:
+        if self._begun or not self.streamed:
+            return b""
+        self._begun = True
+        return self._opening()
+
+    @abstractmethod
+    def _opening(self) -> bytes: ...
+
+    @abstractmethod
+    def _opened(self, block: Block) -> bytes: ...
+
+    @abstractmethod
+    def _grown(self, block: Block, text: str, chunk: Chunk) -> bytes: ...
+
+    @abstractmethod
+    def _closed(self, block: Block) -> bytes: ...
+
+
+class ServedApi(NamedTuple):
+    """The server side of one wire format.
+
+    Attributes:
+        path: Where it is served, after ``/v1/``.
+        to_chat: A request as the same request for a chat completion. Fields that the format does
+            not have are kept as they are. It raises `ApiError`.
+        encoder: Writes a reply.
+        error_body: The JSON of an error response.
+    """
+
+    path: str
+    to_chat: Callable[[Json], Json]
+    encoder: Callable[[Json, str], Encoder]
+    error_body: Callable[[ApiError], Json]

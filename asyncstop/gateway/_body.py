@@ -1,0 +1,166 @@
+"""Receiving a request's JSON, within limits of size and time, and the memory that all share."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from asyncstop._wire.serving import ApiError, Json, invalid
+from asyncstop.gateway._errors import busy
+
+MAX_DEPTH = 64
+MAX_VALUES = 500_000
+"""The most JSON values in a body. Each costs far more memory once decoded than as bytes."""
+
+UPLOAD_TIMEOUT = 60.0
+"""The seconds that a body may take to arrive."""
+
+_CONNECTION = 2**15
+"""The bytes that a request takes before it has any body."""
+
+_COPIES = 3
+"""A prompt is held as it was decoded, as the backend's own copy, and as the bytes to send."""
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """One request's part of a `Memory`.
+
+    Attributes:
+        evict: Ends its upload, for as long as that goes on.
+    """
+
+    size: int = 0
+    evict: Callable[[], None] | None = None
+    began: float = field(default_factory=time.monotonic)
+
+    def burden(self) -> float:
+        """High for an upload that has held much for long, and 0 once it is complete."""
+        return self.size * (time.monotonic() - self.began) if self.evict else 0.0
+
+
+class Memory:
+    """The bytes that requests' bodies may take, in all.
+
+    A request may take half of what the others leave, so large ones never shut out small ones. An
+    upload is charged for what has arrived, not for what it announces, and it is ended if it is in
+    the way of a quicker one. So stalled uploads cannot keep real requests out.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.used = 0
+        self._limit = limit
+        self._claims: set[Claim] = set()
+
+    @contextmanager
+    def claim(self) -> Iterator[Claim]:
+        """A claim that is given up when the block ends."""
+        self._claims.add(claim := Claim())
+        try:
+            yield claim
+        finally:
+            self._claims.remove(claim)
+            self.used -= claim.size
+
+    def resize(self, claim: Claim, size: int) -> None:
+        """Make `claim` this large, or raise `ApiError`."""
+        if 2 * size > self._limit:
+            message = f"The request would take {size:,} bytes, over half of the gateway's memory."
+            raise ApiError(413, "request_too_large", message)
+        if (short := self.used - claim.size + 2 * size - self._limit) > 0:
+            self._make_room(short, claim)
+        self.used += size - claim.size
+        claim.size = size
+
+    def _make_room(self, short: int, claim: Claim) -> None:
+        own = claim.burden()
+        slower = [other for other in self._claims - {claim} if other.burden() > own]
+        if sum(other.size for other in slower) < short:
+            raise _out_of_memory()
+        for other in sorted(slower, key=Claim.burden, reverse=True):
+            if short > 0 and other.evict:
+                other.evict()
+                short -= other.size
+                self.used -= other.size
+                other.size, other.evict = 0, None
+
+
+async def read_json(request: web.Request, memory: Memory, claim: Claim) -> Json:
+    """The request's body, with `claim` grown to cover serving it, or raise `ApiError`."""
+    # A web page can post the types of HTML forms without the browser asking us first.
+    if request.content_type != "application/json":
+        raise ApiError(415, "unsupported_media_type", "Send 'Content-Type: application/json'.")
+    body = _decode(await _receive(request, memory, claim))
+    memory.resize(claim, _CONNECTION + _COPIES * _weigh(body))
+    return body
+
+
+async def _receive(request: web.Request, memory: Memory, claim: Claim) -> bytearray:
+    data, limit = bytearray(), request.client_max_size
+    try:
+        async with asyncio.timeout(UPLOAD_TIMEOUT) as patience:
+            claim.evict = lambda: None if patience.expired() else patience.reschedule(0)
+            while claim.evict and not request.content.at_eof():
+                if (request.content_length or 0) > limit or len(data) > limit:
+                    break
+                memory.resize(claim, _CONNECTION + len(data))
+                data += await request.content.readany()
+    except web.RequestPayloadError:
+        raise invalid("The body does not match its Content-Encoding or its length.") from None
+    except TimeoutError:
+        if claim.evict:
+            message = f"The body took over {UPLOAD_TIMEOUT:g} seconds to arrive."
+            raise ApiError(408, "request_timeout", message) from None
+    finally:
+        evicted, claim.evict = claim.evict is None, None
+    if evicted:
+        raise _out_of_memory()
+    if max(request.content_length or 0, len(data)) > limit:
+        raise ApiError(413, "request_too_large", f"The body is over {limit:,} bytes.")
+    return data
+
+
+def _decode(data: bytearray) -> Json:
+    # Brackets inside strings count too, hence the slack: this only keeps decoding itself quick.
+    if data.count(b"[") + data.count(b"{") > 2 * MAX_VALUES:
+        raise _too_many_values()
+    try:
+        return msgspec.json.decode(data, type=dict[str, Any])
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise invalid(f"The body is not a JSON object: {error}") from None
+
+
+def _weigh(body: Json) -> int:
+    """The bytes that `body` takes. It raises `ApiError` past the limits of depth and of values."""
+    level: list[Any] = [body]
+    values = size = 0
+    for _ in range(MAX_DEPTH):
+        if (values := values + sum(map(len, level))) > MAX_VALUES:
+            raise _too_many_values()
+        items = [item for each in level for item in (each.values() if type(each) is dict else each)]
+        keys = [key for each in level if type(each) is dict for key in each]
+        size += sum(map(sys.getsizeof, items)) + sum(map(len, keys))
+        level = [item for item in items if type(item) in (dict, list)]
+        if not level:
+            return size
+    raise _too_deep()
+
+
+def _too_many_values() -> ApiError:
+    return ApiError(413, "request_too_large", f"The body has over {MAX_VALUES:,} JSON values.")
+
+
+def _too_deep() -> ApiError:
+    return invalid(f"The body is nested over {MAX_DEPTH} levels deep.")
+
+
+def _out_of_memory() -> ApiError:
+    return busy("The gateway has no memory to spare for this request.")

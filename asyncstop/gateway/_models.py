@@ -1,0 +1,129 @@
+"""The models that a gateway serves: how a request finds one, and the places that each has."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias, final
+
+import msgspec
+
+from asyncstop import _checks
+from asyncstop._wire.serving import ApiError, Json, present, validate
+from asyncstop.backends import Limits, limited
+from asyncstop.gateway._errors import busy
+from asyncstop.gateway._planner import Planner
+from asyncstop.sources import Model, Source
+from asyncstop.strategies import Rules
+
+MAX_REQUESTS = 256
+MAX_STREAMS = 1024
+
+Embeddings: TypeAlias = Callable[..., Source]
+
+
+@final
+@dataclass(frozen=True, slots=True)
+class ServedModel:
+    """One of a gateway's models, with its policy and its limits.
+
+    Attributes:
+        model: Such as ``llm.chat``.
+        rules: The default policy, as `Rules` or `TurnRules`. Its `max_traces`, `concurrency`,
+            `deadline` and `token_budget` are also the most that a request may choose.
+        temperature: Replaces a request's temperature of 0, which otherwise gets no vote.
+        embeddings: Such as ``llm.embeddings``, to pass requests for embeddings on.
+        max_requests: The most requests in progress. One more gets a 429.
+        max_streams: The most upstream streams open at once. Other traces wait their turn.
+        limits: The `Limits` that the model's backend has, if those are to do the queueing in
+            place of `max_streams`. Give them ``take_turns=True``, so that no request waits for
+            the whole of an older one's vote.
+    """
+
+    model: Model
+    rules: Rules | None = None
+    temperature: float | None = None
+    embeddings: Embeddings | None = None
+    max_requests: int = MAX_REQUESTS
+    max_streams: int = MAX_STREAMS
+    limits: Limits | None = None
+
+    def __post_init__(self) -> None:
+        _checks.function("model", self.model)
+        _checks.whole("max_requests", self.max_requests)
+        _checks.whole("max_streams", self.max_streams)
+
+
+class Upstream:
+    """A `ServedModel` at work."""
+
+    def __init__(self, name: str, served: ServedModel) -> None:
+        # Load is shed at the door, so the queue needs no cap of its own.
+        self.limits = served.limits or Limits(concurrency=served.max_streams, take_turns=True)
+        model = served.model if served.limits else limited(served.model, self.limits, retries=0)
+        self.name, self.served = name, served
+        self.planner = Planner(model, served.rules or Rules(), served.temperature)
+        self.in_progress = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.in_progress >= self.served.max_requests
+
+    def refusal(self) -> ApiError:
+        return busy(f"The model is serving its limit of {self.served.max_requests} requests.")
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        """Hold one of the model's `max_requests` places, or raise `ApiError`."""
+        if self.is_full:
+            raise self.refusal()
+        self.in_progress += 1
+        try:
+            yield
+        finally:
+            self.in_progress -= 1
+
+
+class _Embedding(msgspec.Struct):
+    input: str | list[Any]
+    model: str = ""
+    dimensions: int | None = None
+    encoding_format: str | None = None
+    input_type: str | None = None
+
+
+class Models:
+    """A gateway's models by name. `default` is the one for any other name."""
+
+    def __init__(self, served: Mapping[str, ServedModel], default: str | None) -> None:
+        if not served or not all(isinstance(each, ServedModel) for each in served.values()):
+            raise TypeError("several models are given as a dict from each name to a ServedModel")
+        if default is not None:
+            _checks.one_of("the default model", default, served)
+        self._by_name = {name: Upstream(name, each) for name, each in served.items()}
+        self._default = None if default is None else self._by_name[default]
+        self.upstreams = list(self._by_name.values())
+
+    def find(self, name: str) -> Upstream:
+        """The model for a request that asks for `name`, or raise `ApiError`."""
+        if upstream := self._by_name.get(name, self._default):
+            return upstream
+        message = f"There is no model {name[:100]!r}. Ask for one of: {', '.join(self._by_name)}."
+        raise ApiError(404, "model_not_found", message, param="model")
+
+    def check_room(self) -> None:
+        """Raise `ApiError` if no model could take another request."""
+        if all(upstream.is_full for upstream in self.upstreams):
+            raise self.upstreams[0].refusal()
+
+    def embeddings(self, body: Json) -> tuple[Upstream, Source]:
+        """Where a request for embeddings goes, and its response, or raise `ApiError`."""
+        request = validate(body, _Embedding)
+        upstream = self.find(request.model)
+        if upstream.served.embeddings is None:
+            message = f"The model {upstream.name!r} has no upstream that gives embeddings."
+            raise ApiError(404, "model_not_found", message, param="model")
+        fields = msgspec.structs.asdict(request)
+        # Another model's vectors would be of no use, so a name that is not ours is passed on.
+        if request.model in ("", upstream.name):
+            del fields["model"]
+        return upstream, upstream.served.embeddings(**present(**fields))

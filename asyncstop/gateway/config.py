@@ -1,0 +1,97 @@
+"""The models of ``asyncstop serve`` as plain data, from its flags or from a TOML file."""
+
+import tomllib
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from asyncstop import _checks
+from asyncstop.backends import Limits, OpenAICompatible, limited
+from asyncstop.gateway._models import MAX_REQUESTS, MAX_STREAMS, ServedModel
+from asyncstop.strategies import Endpoint, TurnRules
+
+
+class _Serving(msgspec.Struct, forbid_unknown_fields=True):
+    """A model's settings beside its endpoint and its rules."""
+
+    temperature: float | None = None
+    max_requests: int = MAX_REQUESTS
+    max_streams: int = MAX_STREAMS
+    requests_per_minute: float | None = None
+    tokens_per_minute: float | None = None
+    max_spend: float | None = None
+    prices: tuple[float, ...] | None = None
+
+
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    models: dict[str, dict[str, Any]]
+    defaults: dict[str, Any] = {}
+    fallback: str | None = None
+
+
+class Configured(NamedTuple):
+    """One model. Its `backend` is to be open, by ``async with``, while it is served."""
+
+    endpoint: Endpoint
+    backend: AbstractAsyncContextManager[Any]
+    upstream_name: str
+    served: ServedModel
+
+
+def configure(settings: Mapping[str, Any]) -> Configured:
+    """The model that these settings describe. They are named as the command's flags are.
+
+    Raises:
+        ValueError: A setting is unknown or wrong.
+    """
+    rest = dict(settings)
+
+    def take(shape: type[msgspec.Struct]) -> dict[str, Any]:
+        return {name: rest.pop(name) for name in shape.__struct_fields__ if name in rest}
+
+    endpoint = msgspec.convert(take(Endpoint), Endpoint)
+    rules = msgspec.convert(take(TurnRules), TurnRules)
+    serving = msgspec.convert(rest, _Serving)
+    _checks.whole("max_streams", serving.max_streams)
+    limits = Limits(
+        concurrency=serving.max_streams,
+        requests_per_minute=serving.requests_per_minute,
+        tokens_per_minute=serving.tokens_per_minute,
+        max_spend=serving.max_spend,
+        prices=serving.prices,
+        take_turns=True,
+    )
+    backend = endpoint.open(limits)
+    if isinstance(backend, OpenAICompatible):
+        model, embeddings = backend.chat, None
+    else:
+        model, embeddings = limited(backend.chat, limits, retries=0), None
+    served = ServedModel(
+        model, rules, serving.temperature, embeddings, serving.max_requests, limits=limits
+    )
+    return Configured(endpoint, backend, backend.model, served)
+
+
+def load_config(path: str | PathLike[str]) -> tuple[dict[str, Configured], str | None]:
+    """The models in a TOML file by name, and the name of the one that serves any other name.
+
+    Raises:
+        ValueError: The file is malformed, or a setting is unknown or wrong.
+    """
+    place, models = "", {}
+    try:
+        file = msgspec.convert(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")), _File)
+        if not file.models:
+            raise ValueError("it has no [models.NAME] table")
+        for name, own in file.models.items():
+            place, settings = f"model {name!r}: ", file.defaults | own
+            if not settings.get("mock"):
+                settings.setdefault("model", name)
+            models[name] = configure(settings)
+    except ValueError as error:
+        raise ValueError(f"{path}: {place}{error}") from None
+    return models, file.fallback

@@ -1,0 +1,124 @@
+"""What a loopback server is asked, and what a test tells it to answer."""
+
+import asyncio
+import json
+import re
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, get_args
+
+from asyncstop.sources import Chunk
+
+Fault = Literal["disconnect", "silence", "break", "unfinished", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """What a `LoopbackServer` does with one request.
+
+    Attributes:
+        text: The reply, sent a word to a token, or a list of its tokens.
+        reasoning: Likewise, sent first.
+        tool_calls: Each call's name and arguments (an object, or JSON text), sent last.
+        confidence: The mean negated top logprob of every token, or of each token in turn with
+            the last repeated. Logprobs are sent if the request asks; None never sends them.
+        finish_reason: By default ``"stop"``, or ``"tool_calls"``.
+        delay: Seconds before each token.
+        hold: After the tokens, keep the stream open until the client leaves or, if this is an
+            event, until it is set.
+        status: Anything but 200 sends an error body with `text` as its message.
+        headers: Added to the response, such as ``{"Retry-After": "1"}``.
+        fault: Before the headers, ``"disconnect"`` or keep ``"silence"``. After the tokens,
+            ``"break"`` the connection, end ``"unfinished"`` with no finish reason, or send an
+            ``"error"`` event.
+        raw: Bytes to write as they are, piece by piece, in place of the tokens and the ending.
+    """
+
+    text: str | Sequence[str] = ""
+    _: KW_ONLY
+    reasoning: str | Sequence[str] = ""
+    tool_calls: Sequence[tuple[str, Mapping[str, Any] | str]] = ()
+    confidence: float | Sequence[float] | None = 10.0
+    finish_reason: str | None = None
+    delay: float = 0.0
+    hold: bool | asyncio.Event = False
+    status: int = 200
+    headers: Mapping[str, str] = field(default_factory=dict)
+    fault: Fault | None = None
+    raw: Sequence[bytes] | None = None
+
+    def __post_init__(self) -> None:
+        if self.fault not in (None, *get_args(Fault)):
+            raise ValueError(f"fault must be one of {get_args(Fault)}, not {self.fault!r}")
+
+
+@dataclass(slots=True, eq=False)
+class Received:
+    """A request that a `LoopbackServer` got, and what became of it.
+
+    Attributes:
+        index: Its place in order of arrival, from 0.
+        path: Such as ``"/v1/chat/completions"``.
+        body: Its JSON.
+        headers: Its headers, in any letter case.
+        tokens: The tokens sent so far.
+        open: Whether the server is still at work on it.
+        abandoned: Whether the client left before the reply was complete.
+        choice: 0, except in the copies that a `reply` function gets for a request's later choices.
+            Each of those looks like a lone request whose seed is `choice` higher.
+    """
+
+    index: int
+    path: str
+    body: dict[str, Any]
+    headers: Mapping[str, str] = field(repr=False)
+    tokens: int = 0
+    open: bool = True
+    abandoned: bool = False
+    choice: int = 0
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """The conversation, whichever API it came by."""
+        prompt = self.body.get("messages") or self.body.get("input") or self.body.get("prompt")
+        return prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt or ""}]
+
+    @property
+    def top_logprobs(self) -> int:
+        """How many top logprobs it asks for."""
+        return int(self.body.get("top_logprobs") or self.body.get("logprobs") or 0)
+
+
+async def chunks_for(reply: Reply, received: Received) -> AsyncGenerator[Chunk]:
+    """The tokens and calls of `reply`, each after its delay."""
+    refusal = reply.finish_reason if reply.finish_reason == "refusal" else None
+    pieces = [("", piece) for piece in _tokens(reply.reasoning)]
+    pieces += [(piece, "") for piece in _tokens(reply.text)]
+    levels = [reply.confidence] if isinstance(reply.confidence, int | float) else reply.confidence
+    k = received.top_logprobs
+    for place, (text, reasoning) in enumerate(pieces):
+        await asyncio.sleep(reply.delay)
+        rows = None
+        if k and levels:  # Evenly spaced, so that the first k have the wanted mean.
+            level = levels[min(place, len(levels) - 1)]
+            rows = [[-level * (2 * rank + 1) / k for rank in range(k)]]
+        yield Chunk(text, rows, 1, reasoning, finish_reason=refusal)
+    calls = [
+        {
+            "id": f"call_{received.index}_{place}"
+            + (f"_{received.choice}" if received.choice else ""),
+            "type": "function",
+            "function": {"name": name, "arguments": a if isinstance(a, str) else json.dumps(a)},
+        }
+        for place, (name, a) in enumerate(reply.tool_calls)
+    ]
+    if calls or reply.finish_reason:
+        yield Chunk(
+            tokens=len(calls),
+            payload={"tool_calls": calls},
+            finish_reason=reply.finish_reason or "tool_calls",
+        )
+
+
+def _tokens(text: str | Sequence[str]) -> Sequence[str]:
+    return re.findall(r"\s*\S+|\s+", text) if isinstance(text, str) else text
