@@ -39,6 +39,7 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _no_real_key(monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
 
 
 @pytest.fixture(scope="session")

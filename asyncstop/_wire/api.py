@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from asyncstop._wire.decoder import Decoder
 
 Json: TypeAlias = dict[str, Any]
+ApiName: TypeAlias = Literal["chat", "responses", "messages"]
 
 LIMIT_NAMES = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 """What the formats call the limit on a reply's length."""
@@ -18,6 +19,7 @@ class Api:
 
     Attributes:
         path: Its address, below a base URL that ends in ``/v1``.
+        prompt_fields: The fields of a request that hold this conversation, or this text.
         translate: Rewrites whatever a request has in the chat format into this API's own, and
             leaves the rest as it is.
         ask_logprobs: The fields to add to a request for each token's top k logprobs.
@@ -26,6 +28,7 @@ class Api:
     """
 
     path: str
+    prompt_fields: Callable[[Any], Json]
     translate: Callable[[Json], Json]
     ask_logprobs: Callable[[Json, int], Json]
     decoder: type[Decoder[Any]]

@@ -23,7 +23,6 @@ class Decoder(ABC, Generic[EventT]):
     Args:
         tools: Whether the model may call a tool.
         n: How many choices were asked for.
-        limit: The request's token limit, if the server may not say when a reply hits it.
         secrets: What to remove from any words of the server's that an error quotes.
 
     Attributes:
@@ -32,6 +31,8 @@ class Decoder(ABC, Generic[EventT]):
         replies: The choices that the server has begun, by index.
         prompt_tokens: The server's count, once it has given one. So are `output_tokens`,
             `cache_read_tokens` and `cache_write_tokens`.
+        limit: Set it to the request's token limit if the server may not say when a reply hits it.
+        first_event: As it came, to tell which program the server is.
     """
 
     _parser: msgspec.json.Decoder[EventT]
@@ -41,7 +42,6 @@ class Decoder(ABC, Generic[EventT]):
         *,
         tools: bool = False,
         n: int = 1,
-        limit: int | None = None,
         secrets: Sequence[str] = (),
     ) -> None:
         self.done = self.finished = False
@@ -50,9 +50,10 @@ class Decoder(ABC, Generic[EventT]):
         self.output_tokens: int | None = None
         self.cache_read_tokens: int | None = None
         self.cache_write_tokens: int | None = None
+        self.limit: int | None = None
+        self.first_event: bytes | dict[str, Any] | None = None
         self._tools = tools
         self._n = n
-        self._limit = limit
         self._secrets = secrets
         self._error: AsyncstopError | None = None
         self._splitter: Splitter | None = None
@@ -72,6 +73,7 @@ class Decoder(ABC, Generic[EventT]):
 
     def feed_event(self, event: dict[str, Any]) -> list[Chunk]:
         """Decode an event, or a whole response, that an SDK has already parsed."""
+        self.first_event = self.first_event or event
         try:
             self._read(msgspec.convert(event, self._parser.type))
             self._flush()
@@ -79,16 +81,26 @@ class Decoder(ABC, Generic[EventT]):
             self._fail(error)
         return self._take()
 
+    def close(self) -> list[Chunk]:
+        """Decode what is left once the input has run out. `end` does this if it was not done.
+
+        Raises:
+            TraceError: The response was malformed, or held an error.
+            SetupError: It was no API response at all, or its error is the request's fault.
+        """
+        chunks = [] if self.done else self._read_the_rest()
+        self.done = True
+        if self._error:
+            raise self._error
+        return chunks
+
     def end(self) -> list[Chunk]:
         """The last chunks: for each choice, its finish reason, its usage and any tool call.
 
         Raises:
-            TraceError: The response was malformed, held an error or had no whole reply.
-            SetupError: It was no API response at all, or its error is the request's fault.
+            AsyncstopError: As for `close`, or no choice came to its end.
         """
-        chunks = self._read_the_rest()
-        if self._error:
-            raise self._error
+        chunks = self.close()
         replies = [reply for _, reply in sorted(self.replies.items())] or [self._reply(0)]
         failures = []
         for reply, output_tokens in zip(replies, self._output_counts(replies), strict=True):
@@ -98,7 +110,7 @@ class Decoder(ABC, Generic[EventT]):
                 failures.append(error)
                 text, reason, payload = "", "error", None
             used = output_tokens or reply.tokens
-            if reason in WHOLE and payload is None and self._limit and used >= self._limit:
+            if reason in WHOLE and payload is None and self.limit and used >= self.limit:
                 reason = "length"
             last = Chunk(text, tokens=0, finish_reason=reason, payload=payload, choice=reply.choice)
             chunks.append(self._with_counts(last, output_tokens))
@@ -115,6 +127,7 @@ class Decoder(ABC, Generic[EventT]):
             if data == b"[DONE]":
                 self.done = True
             elif data:
+                self.first_event = self.first_event or data
                 self._read(parse(data, self._parser))
             if self.done:
                 break
@@ -173,7 +186,7 @@ class Decoder(ABC, Generic[EventT]):
             self._splitter = Splitter()
             whole = bytes(self._body).replace(b"\r", b" ").replace(b"\n", b" ")
             return self.feed(b"data:" + whole + b"\n\n")
-        if not self._splitter or self.done:
+        if not self._splitter:
             return []
         finished = self.finished
         chunks = self.feed(b"\n\n")

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from asyncstop.errors import AsyncstopError
 
@@ -10,7 +11,7 @@ log = logging.getLogger("asyncstop.backends")
 
 # How an error may name a field, where that is not only by the field's own name.
 _NAMED_AS = {
-    "n": r"(?<![\w\\])n\b(?![/=]a\b)|n_cmpl|candidate_?count|multiple candidates|choices?\b",
+    "n": r"(?<![\w\\])n\b(?![/=]a\b)|n_cmpl|candidate_?count|multiple candidates|\bchoices?\b",
     "stream_options": r"stream_options|include_usage",
 }
 _NOT_OUR_FAULT = {"context", "tokens", "key"}
@@ -21,10 +22,10 @@ class OptionalFields:
 
     ::
 
-        offer = optional.offer(["seed", "stream_options"])
+        offer = optional.offer()
         while True:
             try:
-                reply = await send({name: ours[name] for name in offer.names})
+                reply = await send(offer.keep({"seed": seed}))
             except AsyncstopError as error:
                 if not offer.withdraw(error):
                     raise
@@ -37,28 +38,28 @@ class OptionalFields:
         self.server = server
         self.refused: set[str] = set()
 
-    def offer(self, names: Iterable[str], required: Iterable[str] = ()) -> "Offer":
-        """The optional fields of one request. `required` names its other fields."""
-        return Offer(self, set(names) - self.refused, set(required))
+    def offer(self, required: Iterable[str] = ()) -> "Offer":
+        """Begin one request. `required` names the fields that it cannot do without."""
+        return Offer(self, set(required))
 
 
 class Offer:
-    """The optional fields of one request, through its attempts.
+    """The optional fields of one request, through its attempts."""
 
-    Attributes:
-        names: The fields to send on the next attempt.
-    """
-
-    def __init__(self, memory: OptionalFields, names: set[str], required: set[str]) -> None:
-        self.names = names
+    def __init__(self, memory: OptionalFields, required: set[str]) -> None:
         self._memory = memory
         self._required = required
+        self._names: set[str] = set()
         self._withdrawn: set[str] = set()
+
+    def keep(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of our `fields` to send on the next attempt."""
+        self._names = fields.keys() - self._withdrawn - self._memory.refused
+        return {name: value for name, value in fields.items() if name in self._names}
 
     def withdraw(self, error: AsyncstopError) -> bool:
         """Leave out the fields that may have caused `error`. False if there are none."""
         suspects = self._suspects(error)
-        self.names -= suspects
         self._withdrawn |= suspects
         return bool(suspects)
 
@@ -73,13 +74,13 @@ class Offer:
     def _suspects(self, error: AsyncstopError) -> set[str]:
         if error.status not in (400, 422, 500, 501):
             return set()
-        if named := {name for name in self.names if names_field(error, name)}:
+        if named := {name for name in self._names if names_field(error, name)}:
             return named
         words = set(re.findall(r"\w+", str(error).lower()))
         if error.status >= 500 or words & (self._required | _NOT_OUR_FAULT):
             return set()
         # It names nothing at all. Of our fields `n` is the likeliest, and the least missed.
-        return {"n"} & self.names or set(self.names)
+        return {"n"} & self._names or set(self._names)
 
 
 def names_field(error: AsyncstopError, name: str) -> bool:

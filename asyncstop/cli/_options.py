@@ -9,6 +9,7 @@ import msgspec
 
 from asyncstop._voting.schedule import Schedule
 from asyncstop._voting.settings import Order
+from asyncstop._wire.api import ApiName
 from asyncstop.cosq._gates import Aggregator, OnEmpty
 from asyncstop.strategies import STRATEGIES, Endpoint, Rules, Strategy, _names
 
@@ -23,10 +24,15 @@ def _rule(what: str, table: _names.Table) -> dict[str, Any]:
 _ENDPOINT: Flags = {
     "base_url": {
         "metavar": "URL",
-        "help": "An OpenAI-compatible server; its key is read from OPENAI_API_KEY. "
-        "Without this, the embedded model runs.",
+        "help": "An OpenAI-compatible server. Without this, the embedded model runs.",
     },
     "model": {"metavar": "NAME", "help": "The server's model, or a Hub name or folder."},
+    "api_key_env": {
+        "metavar": "VARIABLE",
+        "help": "The environment variable that holds the server's key. By default OPENAI_API_KEY "
+        "is sent to OpenAI and to the server in OPENAI_BASE_URL only.",
+    },
+    "api": {"type": click.Choice(get_args(ApiName)), "help": "The server's format (default chat)."},
     "revision": {"help": "The embedded model's branch, tag or commit."},
     "device": {"help": "The embedded model's device, such as cpu or cuda."},
     "mock": {"is_flag": True, "help": "Use a mock model that makes answers up, for a dry run."},
@@ -71,7 +77,11 @@ _COSQ: Flags = {
     "run_everything": {"is_flag": True, "help": "CoSQ: finish every probe, to keep all scores."},
 }
 _SAMPLING: Flags = {
-    "temperature": {"type": float, "help": "Default: 0.7 for a vote, 0 for one sample."},
+    "temperature": {
+        "type": float,
+        "help": "Default: for a vote, a server's own, or 0.7 on the embedded model; "
+        "0 for one sample.",
+    },
     "top_p": {"type": float, "help": "Nucleus sampling."},
     "max_tokens": {"type": int, "help": "The most tokens in a trace."},
 }
@@ -83,7 +93,8 @@ def _group(name: str, flags: Flags, build: Callable[..., Any]) -> Callable[[Comm
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def gathered(**values: Any) -> None:
-            given = {flag: value for flag in flags if (value := values.pop(flag)) is not None}
+            given = {flag: values.pop(flag) for flag in flags}
+            given = {flag: v for flag, v in given.items() if v is not None and v is not False}
             command(**values, **{name: build(**given)})
 
         decorated: Command = gathered
@@ -94,11 +105,20 @@ def _group(name: str, flags: Flags, build: Callable[..., Any]) -> Callable[[Comm
     return decorate
 
 
-def _strategy(**given: Any) -> Strategy:
+def _nested(**given: Any) -> dict[str, Any]:
+    """The flags in the shape of a config file, where the sampling settings have their own table."""
     sampling = {name: given.pop(name) for name in _SAMPLING if name in given}
-    return msgspec.convert(given | {"sampling": sampling}, Strategy)
+    return given | ({"sampling": sampling} if sampling else {})
 
+
+_WHOLE_STRATEGY: Flags = {**_STRATEGY, **_RULES, **_COSQ, **_SAMPLING}
 
 endpoint_options = _group("endpoint", _ENDPOINT, Endpoint)
 rules_options = _group("rules", _RULES, Rules)
-strategy_options = _group("strategy", {**_STRATEGY, **_RULES, **_COSQ, **_SAMPLING}, _strategy)
+strategy_options = _group(
+    "strategy", _WHOLE_STRATEGY, lambda **given: msgspec.convert(_nested(**given), Strategy)
+)
+
+# The same flags as plain dicts of those that were given, to lay over a config file.
+endpoint_flags = _group("endpoint", _ENDPOINT, dict)
+strategy_flags = _group("strategy", _WHOLE_STRATEGY, _nested)

@@ -12,14 +12,22 @@ from asyncstop.cli._text import printable
 
 
 @click.command()
-@click.option("--base-url", metavar="URL", required=True, help="Its key is in OPENAI_API_KEY.")
+@click.option("--base-url", metavar="URL", required=True, help="An OpenAI-compatible server.")
 @click.option("--model", metavar="NAME", required=True, help="The server's model.")
+@click.option("--api-key-env", metavar="VARIABLE", help="The variable that holds its key.")
 @click.option("--temperature", type=float, help="Default: the server's own.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def probe(base_url: str, model: str, temperature: float | None, as_json: bool) -> None:
+def probe(
+    base_url: str, model: str, api_key_env: str | None, temperature: float | None, as_json: bool
+) -> None:
     """Find out in seconds what a server gives, for a few hundred tokens."""
     llm = backends.OpenAICompatible(
-        base_url, model=model, retries=1, first_token_timeout=60, idle_timeout=30
+        base_url,
+        model=model,
+        api_key_env=api_key_env,
+        retries=1,
+        first_token_timeout=60,
+        idle_timeout=30,
     )
     report = asyncio.run(backends.probe(llm, temperature=temperature))
     if as_json:
@@ -53,7 +61,7 @@ def _findings(report: backends.ProbeReport) -> Iterator[tuple[str, str]]:
         distinct += ": copies are not agreement, so raise the temperature or turn off any cache"
     parallel = f"{report.parallel} of {report.samples} at once" if report.parallel else "unknown"
     if report.parallel and report.parallel < report.samples:
-        parallel += ': the rest wait, so schedule="frugal" is also the fastest'
+        parallel += ": the rest wait, so spare traces only slow a vote"
     yield "Streaming", streaming[report.streams]
     yield "Logprobs", logprobs
     yield "Scored reasoning", reasoning[report.scores_reasoning]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from asyncstop._sampling import default_temperature
 from asyncstop._voting.settings import VoteSettings
 from asyncstop.cosq import _prompts
 from asyncstop.cosq._gates import Gate
@@ -11,8 +12,6 @@ from asyncstop.sources import Model, Source, TraceRequest, trace_seed
 
 MAX_NEEDS = 100
 """The highest `max_needs`: five times the paper's limit."""
-
-VOTE_TEMPERATURE = 0.7
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,7 +64,7 @@ class Plan:
     def source(self, *parts: str, voted: bool = False) -> Source:
         """A source for a fresh conversation: the question, followed by `parts`."""
         prompt = _prompts.compose(self.question, self.options, *parts)
-        settings = {"temperature": VOTE_TEMPERATURE if voted else 0, **self.sampling}
+        settings = {"temperature": default_temperature(voted=voted), **self.sampling}
         return self.model([*self.preamble, {"role": "user", "content": prompt}], **settings)
 
     def request(self, index: int) -> TraceRequest:

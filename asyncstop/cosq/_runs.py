@@ -47,7 +47,8 @@ class CoSQ(Run):
         extract: Reads the final answer. By default `FinalAnswer`, or `Choice` with `options`.
         instruction: Asks for the final answer, in place of our request to reason and mark it.
         preamble: Messages before every prompt, such as a system prompt.
-        sampling: Settings for every call. The temperature is 0, or 0.7 for a voted answer.
+        sampling: Settings for every call. The default temperature is 0 where the model takes one.
+            A voted answer is at a server's own temperature, or at 0.7 on any other model.
         concurrency: The most streams open at once. None sets no cap.
         seed: Makes the traces' seeds repeatable.
         deadline: Seconds from entering the block until the run abstains.

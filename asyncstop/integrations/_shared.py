@@ -15,7 +15,7 @@ from pydantic_core import to_json
 from asyncstop import _checks
 from asyncstop._wire.faults import sdk_error
 from asyncstop.backends import canonical_tool_calls
-from asyncstop.backends._transport.backend import describe_request
+from asyncstop.backends._transport.requests import describe_request
 from asyncstop.errors import AllTracesFailed, SetupError
 from asyncstop.results import Result, Trace
 from asyncstop.sources import FAULTS, TRUNCATED, Chunk, DescribedSource, TraceRequest

@@ -7,17 +7,24 @@ import msgspec
 
 from asyncstop.strategies._strategy import Strategy
 
-VERSION_1_DEFAULTS: Mapping[str, Any] = {
+DEFAULTS: Mapping[str, Any] = {
     "stop": "adaptive",
     "schedule": "balanced",
     "vote": "majority",
     "order": "launch",
     "max_traces": 40,
 }
-"""What null means in a run folder or a calibration of format version 1."""
-
-DEFAULTS: Mapping[str, Any] = {**VERSION_1_DEFAULTS}
 """`Controller`'s defaults, by name."""
+
+VERSION_1_DEFAULTS: Mapping[str, Any] = {
+    "stop": "adaptive",
+    "schedule": "balanced",
+    "vote": "majority",
+    "order": "launch",
+    "max_traces": 40,
+    "temperature": 0.7,
+}
+"""What null means in a run folder or a calibration of format version 1."""
 
 _OF_THE_WHOLE_RUN = {"concurrency", "deadline", "token_budget"}
 
@@ -39,4 +46,9 @@ def resolved(strategy: Strategy, defaults: Mapping[str, Any] = DEFAULTS) -> Stra
     if not votes(strategy):
         return strategy
     unset = Strategy.fields_of(strategy.strategy) - strategy.arguments().keys()
-    return msgspec.structs.replace(strategy, **{n: v for n, v in defaults.items() if n in unset})
+    chosen = {name: value for name, value in defaults.items() if name in unset}
+    # Not for CoSQ, whose `sampling` also applies to the calls before its vote.
+    is_plain_vote = strategy.strategy in ("vote", "majority") and strategy.max_traces != 1
+    if is_plain_vote and "temperature" in defaults:
+        chosen["sampling"] = {"temperature": defaults["temperature"]} | strategy.sampling
+    return msgspec.structs.replace(strategy, **chosen)

@@ -63,6 +63,7 @@ def build(what: str, spec: str, table: Table) -> Any:
     Raises:
         ValueError: The name or one of its arguments is wrong.
     """
+    _check_is_name(what, spec)
     name, _, rest = (part.strip() for part in spec.partition(":"))
     name = name.lower().replace("_", "-")
     if name == "none" and not rest and table not in (VOTES, EXTRACTORS):
@@ -81,10 +82,16 @@ def build(what: str, spec: str, table: Table) -> Any:
 
 def build_stop(spec: str) -> Any:
     """Like `build`, for stop rules, which ``|`` and ``&`` may join."""
+    _check_is_name("stop", spec)
     either = [[build("stop", one, STOPS) for one in both.split("&")] for both in spec.split("|")]
     if either != [[None]] and any(None in both for both in either):
         raise ValueError(f"none cannot be combined with a stop rule, as in {spec!r}")
     return reduce(operator.or_, (reduce(operator.and_, both) for both in either))
+
+
+def _check_is_name(what: str, spec: object) -> None:
+    if not isinstance(spec, str):
+        raise TypeError(f"{what} must be a name here, not {spec!r}; Controller takes the objects")
 
 
 def value(text: str) -> Any:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from asyncstop import _checks, cosq
+from asyncstop._sampling import default_temperature
 from asyncstop.answers import Choice, FinalAnswer
 from asyncstop.controller import Controller
 from asyncstop.cosq._gates import Aggregator, OnEmpty
-from asyncstop.cosq._plan import VOTE_TEMPERATURE
 from asyncstop.cosq._prompts import THINK, compose
 from asyncstop.driver import Run
 from asyncstop.sources import Model
@@ -53,18 +53,19 @@ class Strategy(Rules, frozen=True, kw_only=True):
 
     Attributes:
         strategy: One of `STRATEGIES`.
-        extract: ``final``, ``number``, ``math``, ``text`` or ``json``. A question with options
-            is always read as a letter.
+        extract: ``final``, ``number``, ``math``, ``text`` or ``json``, or an extractor such as
+            ``JSON(Invoice)``. A question with options is always read as a letter.
         instruction: Follows the question, in place of our request to reason and mark the answer.
         preamble: Messages before the question, such as a system prompt and worked examples.
-        sampling: Settings for the model. The temperature is 0.7 for a vote and 0 for one sample.
+        sampling: Settings for the model. By default a vote is at a server's own temperature, or
+            at 0.7 on any other model, and one sample is at 0 if the model takes a temperature.
 
     Raises:
         ValueError: A field is set that `strategy` would ignore.
     """
 
     strategy: str = "vote"
-    extract: str | None = None
+    extract: Any = None
     instruction: str | None = None
     preamble: tuple[dict[str, Any], ...] = ()
     sampling: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
@@ -80,6 +81,10 @@ class Strategy(Rules, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         _checks.one_of("strategy", self.strategy, STRATEGIES)
+        if not (self.extract is None or isinstance(self.extract, str) or callable(self.extract)):
+            raise TypeError(
+                f"extract must be an extractor or the name of one, not {self.extract!r}"
+            )
         takes = self.fields_of(self.strategy)
         for name in self.__struct_fields__:
             value = getattr(self, name)
@@ -104,6 +109,8 @@ class Strategy(Rules, frozen=True, kw_only=True):
         """What reads the answer to a question with these `options`."""
         if options:
             return Choice(options)
+        if callable(self.extract):
+            return self.extract  # type: ignore[no-any-return]
         named = _names.build("extract", self.extract or "final", _names.EXTRACTORS)
         return named or FinalAnswer()
 
@@ -140,7 +147,7 @@ class Strategy(Rules, frozen=True, kw_only=True):
                 seed=seed,
                 **own,
             )
-        temperature = 0 if arguments.get("max_traces") == 1 else VOTE_TEMPERATURE
+        temperature = default_temperature(voted=arguments.get("max_traces") != 1)
         sampling = {"temperature": temperature} | self.sampling
         source = model(self.messages(question, options), **sampling)
         return Controller(source, extract=self.extractor(options), seed=seed, **arguments)

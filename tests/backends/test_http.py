@@ -24,10 +24,10 @@ URL = "http://127.0.0.1:1/v1"
 
 async def test_request(monkeypatch):
     """A trace sends its seed, its run, the key and the settings, and logprobs only on demand."""
-    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\n")
+    monkeypatch.setenv("MY_KEY", f"{KEY}\n")
     async with (
         LoopbackServer(api_key=KEY) as server,
-        OpenAICompatible(server.url, model="m") as llm,
+        OpenAICompatible(server.url, model="m", api_key_env="MY_KEY") as llm,
     ):
         messages = [{"role": "user", "content": "Hi"}]
         source = llm.chat(

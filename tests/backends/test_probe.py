@@ -53,14 +53,14 @@ async def test_metrics(stops, monkeypatch):
     """vLLM's counters show whether it went on to the token limit after a close."""
     async with LoopbackServer(Reply("a " * 30, hold=True)) as server:
 
-        async def metrics(self):
+        async def metrics(self, path):
             made = sum(r.tokens if stops else r.body["max_tokens"] for r in server.requests)
             return (
                 f'vllm:num_requests_running{{model_name="m"}} {server.open}.0\n'
                 f'vllm:generation_tokens_total{{model_name="m"}} {made}.0\n'
-            )
+            ).encode()
 
-        monkeypatch.setattr(OpenAICompatible, "_metrics", metrics)
+        monkeypatch.setattr(OpenAICompatible, "_get", metrics)
         assert (await probe(OpenAICompatible(server.url, model="m"))).close_stops is stops
 
 

@@ -69,7 +69,7 @@ async def test_ctrl_c_closes_everything_quietly():
 async def test_a_wrong_key_or_url_is_one_line():
     """The key is not in it."""
     async with LoopbackServer(api_key="right") as server:
-        wrong_key = await ask(server.url, OPENAI_API_KEY="secret-wrong-key")
+        wrong_key = await ask(server.url, "--api-key-env", "KEY", KEY="secret-wrong-key")
     wrong_url = await ask(f"http://127.0.0.1:{free_port()}/v1")
     for (code, _, err), cause in [(wrong_key, "API key"), (wrong_url, "Cannot reach")]:
         assert (code, len(err.splitlines())) == (1, 1)

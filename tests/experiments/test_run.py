@@ -110,7 +110,7 @@ async def test_a_spending_limit_stops_the_run(tmp_path):
 
 async def test_no_credential_reaches_the_folder(tmp_path, monkeypatch):
     """Not the key, the URL's password or query, or a header, even when the server repeats them."""
-    monkeypatch.setenv("OPENAI_API_KEY", "hush-key")
+    monkeypatch.setenv("MY_KEY", "hush-key")
 
     def reply(request):
         return Reply(f"Bad {request.headers['X-Api-Key']}", status=400) if number(request) else "1"
@@ -119,7 +119,8 @@ async def test_no_credential_reaches_the_folder(tmp_path, monkeypatch):
         strategy = Strategy(strategy="cot", sampling={"extra_headers": {"X-Api-Key": "hush-head"}})
         for name, user in [("key", ""), ("password", "me:hush-word@")]:
             url = server.url.replace("//", f"//{user}") + "?key=hush-query"
-            config = Config(endpoint=Endpoint(base_url=url, model="m"), conditions={"c": strategy})
+            endpoint = Endpoint(base_url=url, model="m", api_key_env=None if user else "MY_KEY")
+            config = Config(endpoint=endpoint, conditions={"c": strategy})
             assert (await run(numbered(2), tmp_path / name, config)).failed == 1
             assert read_manifest(tmp_path / name).endpoint == server.url
     assert not [path for path in tmp_path.glob("*/*") if b"hush" in path.read_bytes()]

@@ -63,11 +63,14 @@ class ChatDecoder(Decoder[ChatEvent]):
         if prompt and usage.total_tokens:  # Only the total has Gemini's thinking tokens.
             output = max(output, usage.total_tokens - prompt)
         details = usage.prompt_tokens_details or PromptDetails()
-        read = usage.prompt_cache_hit_tokens or usage.cache_read_input_tokens
-        written = usage.cache_creation_input_tokens
-        self._count(
-            prompt, output, read or details.cached_tokens, written or details.cache_write_tokens
+        reads = (
+            details.cached_tokens,
+            usage.prompt_cache_hit_tokens,
+            usage.cache_read_input_tokens,
         )
+        read = max((count for count in reads if count is not None), default=None)
+        written = usage.cache_creation_input_tokens or details.cache_write_tokens
+        self._count(prompt, output, read, written)
 
     def _output_counts(self, replies: list[ReplyBuffer]) -> Sequence[int | None]:
         # llama-server follows each choice with its own usage, where others send one total.
@@ -141,5 +144,19 @@ def _ask_legacy_logprobs(body: Json, k: int) -> Json:
     return {"logprobs": max(k, body.get("logprobs") or 0)}
 
 
-CHAT = Api("chat/completions", dict, _ask_chat_logprobs, ChatDecoder, takes_n=True)
-COMPLETIONS = Api("completions", dict, _ask_legacy_logprobs, ChatDecoder, takes_n=True)
+CHAT = Api(
+    "chat/completions",
+    prompt_fields=lambda messages: {"messages": messages},
+    translate=dict,
+    ask_logprobs=_ask_chat_logprobs,
+    decoder=ChatDecoder,
+    takes_n=True,
+)
+COMPLETIONS = Api(
+    "completions",
+    prompt_fields=lambda prompt: {"prompt": prompt},
+    translate=dict,
+    ask_logprobs=_ask_legacy_logprobs,
+    decoder=ChatDecoder,
+    takes_n=True,
+)

@@ -77,8 +77,6 @@ class ChatEvent(msgspec.Struct, gc=False):
     type: str | None = None
     message: Any = None
     code: Any = None
-    model: Any = None
-    system_fingerprint: Any = None
 
 
 # Nearly every event of a long trace is one scored token and nothing else. These types accept only

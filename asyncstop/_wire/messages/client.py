@@ -6,7 +6,7 @@ import msgspec
 
 from asyncstop._wire.api import Api, Json
 from asyncstop._wire.decoder import Decoder
-from asyncstop._wire.messages.request import translate
+from asyncstop._wire.messages.request import split_system, translate
 from asyncstop._wire.reply import ReplyBuffer
 from asyncstop.errors import LogprobsError
 
@@ -115,4 +115,10 @@ def _ask_logprobs(body: Json, k: int) -> Json:
     raise LogprobsError("Anthropic's API gives no logprobs, so it can vote but not prune")
 
 
-MESSAGES = Api("messages", translate, _ask_logprobs, MessagesDecoder)
+MESSAGES = Api(
+    "messages",
+    prompt_fields=split_system,
+    translate=translate,
+    ask_logprobs=_ask_logprobs,
+    decoder=MessagesDecoder,
+)

@@ -12,6 +12,8 @@ from asyncstop._wire.reply import WHOLE, ReplyBuffer, finish_reason
 
 def translate(request: Json) -> Json:
     """`request`, with any messages, tools and settings of the chat format in this API's form."""
+    if request.get("conversation") or request.get("background"):
+        raise ValueError("Traces cannot share a stored conversation, or run in the background")
     body = {name: value for name, value in request.items() if name not in LIMIT_NAMES}
     body["input"] = [item for message in body["input"] for item in _items(message)]
     if limit := token_limit(request):
@@ -177,7 +179,7 @@ class ResponsesDecoder(Decoder[_ResponsesEvent]):
             counts = (usage.input_tokens, usage.output_tokens)
             self._count(*counts, cached.cached_tokens, cached.cache_write_tokens)
         # Most servers call a reply "completed" even when its limit cut it short.
-        self._limit = self._limit or response.max_output_tokens
+        self.limit = response.max_output_tokens
         if status == "completed" and response.status != "incomplete":
             self._finish(reply, "stop")
         else:
@@ -185,4 +187,10 @@ class ResponsesDecoder(Decoder[_ResponsesEvent]):
             self._finish(reply, "error" if reason in WHOLE else reason)
 
 
-RESPONSES = Api("responses", translate, _ask_logprobs, ResponsesDecoder)
+RESPONSES = Api(
+    "responses",
+    prompt_fields=lambda messages: {"input": messages},
+    translate=translate,
+    ask_logprobs=_ask_logprobs,
+    decoder=ResponsesDecoder,
+)

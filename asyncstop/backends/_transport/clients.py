@@ -1,27 +1,29 @@
 """Users' own clients as backends. Each keeps its client's authentication, proxy and timeouts."""
 
 import importlib
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, Self, final
+from urllib.parse import parse_qsl
 
 import anyio
 
 from asyncstop._wire.decoder import Decoder
 from asyncstop._wire.faults import TransientError, header_secrets, quote, sdk_error
 from asyncstop._wire.messages.client import MESSAGES
-from asyncstop._wire.messages.request import split_system
 from asyncstop.backends._flow.limits import Limits
 from asyncstop.backends._flow.retry import RETRIES
+from asyncstop.backends._transport.address import route_of
 from asyncstop.backends._transport.backend import (
     EOF_TIMEOUT,
     USAGE_TIMEOUT,
     Backend,
     OpenAIBackend,
 )
+from asyncstop.backends._transport.requests import Call
 from asyncstop.backends.closing import CLOSE_TIMEOUT, close
 from asyncstop.errors import AsyncstopError, SetupError, TraceError
-from asyncstop.sources import Chunk, DescribedSource, Messages, as_messages
+from asyncstop.sources import Chunk
 
 # By name, because the SDKs sit on any of httpx, httpx2 and aiohttp.
 _UNREACHABLE = {"ConnectError", "ConnectTimeout", "ClientConnectorError", "UnsupportedProtocol"}
@@ -29,11 +31,6 @@ _UNREACHABLE = {"ConnectError", "ConnectTimeout", "ClientConnectorError", "Unsup
 
 class _Wrapper(Backend):
     """What the SDKs have in common: their errors, and streams that `break` does not close."""
-
-    _hidden: Sequence[str] = ()
-
-    def _secrets(self) -> Sequence[str]:
-        return self._hidden
 
     async def _send(self, sending: Awaitable[Any]) -> Any:
         try:
@@ -50,14 +47,15 @@ class _Wrapper(Backend):
             causes.append(cause)
         names = {type(cause).__name__ for cause in causes}
         if names & _UNREACHABLE:
-            return self._unreachable(quote(causes[-1], self._hidden) or "no connection")
-        if translated := sdk_error(error, self._hidden):
+            return self._unreachable(quote(causes[-1], self._secrets) or "no connection")
+        if translated := sdk_error(error, self._secrets):
             return translated
         if "APITimeoutError" in names:
             return TraceError(f"{self._endpoint} did not answer within the client's timeout")
-        if "APIConnectionError" in names:
+        # The second is a connection that the client kept from an event loop that has ended.
+        if "APIConnectionError" in names or str(causes[-1]) == "Event loop is closed":
             return TransientError(f"{self._endpoint} hung up without answering", retry_after=0)
-        return SetupError(f"{type(error).__name__}: {quote(error, self._hidden)}")
+        return SetupError(f"{type(error).__name__}: {quote(error, self._secrets)}")
 
     @contextmanager
     def _reading(self, decoder: Decoder[Any]) -> Iterator[None]:
@@ -67,7 +65,7 @@ class _Wrapper(Backend):
             if isinstance(body := getattr(error, "body", None), dict) and body.get("error"):
                 decoder.feed_event(body)  # An SDK raises an error event in place of passing it on.
             elif not decoder.finished:
-                reason = quote(error, self._hidden) or type(error).__name__
+                reason = quote(error, self._secrets) or type(error).__name__
                 raise TraceError(f"The stream broke: {reason}") from None
 
 
@@ -81,29 +79,35 @@ class _SdkWrapper(_Wrapper):
         self, client: Any, *, model: str, limits: Limits | None = None, retries: int = RETRIES
     ) -> None:
         if not hasattr(client, "__aenter__") or not hasattr(client, "with_options"):
-            raise TypeError(f"client must be an SDK's async client, not {type(client).__name__}")
+            raise TypeError(
+                f"client must be an SDK's async client, not {type(client).__name__}; "
+                "a blocking client works through as_source"
+            )
         url = client.base_url.copy_with(username=None, password=None, query=None)
         super().__init__(str(url).rstrip("/") + self._version, model, limits, retries)
         self._client = client
         keys = {name: getattr(client, name, None) for name in ("api_key", "auth_token")}
-        self._hidden = header_secrets({**client.default_headers, **keys})
+        self._secrets = header_secrets({**client.default_headers, **client.default_query, **keys})
+        query = [*client.base_url.params.multi_items(), *client.default_query.items()]
+        self._route = route_of(query, client.default_headers)
+        self._in_block = False
 
     async def __aenter__(self) -> Self:
+        self._in_block = True
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await close(self._client)
 
     @asynccontextmanager
-    async def _post(
-        self, path: str, body: dict[str, Any], headers: dict[str, str], **how: Any
-    ) -> AsyncIterator[Any]:
+    async def _post(self, call: Call, **how: Any) -> AsyncIterator[Any]:
+        # A kept connection belongs to this event loop, and the next run may be on another.
+        headers = call.headers if self._in_block else call.headers | {"Connection": "close"}
         # We retry, so that `Limits` sees each 429. A redirect would take the key along.
         options = {"headers": headers, "max_retries": 0, "follow_redirects": False}
+        path = f"{self._version}/{call.path}"
         stream = await self._send(
-            self._client.post(
-                f"{self._version}/{path}", body=body, options=options, stream=True, **how
-            )
+            self._client.post(path, body=call.body(), options=options, stream=True, **how)
         )
         try:
             yield stream
@@ -115,7 +119,9 @@ class _SdkWrapper(_Wrapper):
 class OpenAIClient(_SdkWrapper, OpenAIBackend):
     """Your own `AsyncOpenAI` or `AsyncAzureOpenAI`, with the methods of `OpenAICompatible`.
 
-    Every trace closes its stream. ``async with`` is optional, and closes the client too.
+    Every trace closes its stream. Inside ``async with``, connections are kept for reuse, and the
+    client is closed at the end. Without it they last only while a trace is open, which suits
+    `Controller.run_sync`.
 
     Args:
         client: The client. Its own retries are replaced by `retries`.
@@ -124,14 +130,13 @@ class OpenAIClient(_SdkWrapper, OpenAIBackend):
         retries: As for `OpenAICompatible`.
     """
 
-    async def _stream(
-        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder[Any]
-    ) -> AsyncGenerator[Chunk]:
+    async def _stream(self, call: Call, decoder: Decoder[Any]) -> AsyncGenerator[Chunk]:
         import openai
 
         # The header is what the SDK's `with_streaming_response` sets, to leave the bytes unread.
-        headers = headers | {"X-Stainless-Raw-Response": "stream"}
-        async with self._post(path, body, headers, cast_to=openai.AsyncAPIResponse[object]) as raw:
+        call.headers["X-Stainless-Raw-Response"] = "stream"
+        async with self._post(call, cast_to=openai.AsyncAPIResponse[object]) as raw:
+            call.response_headers = raw.headers
             reads = raw.iter_bytes()
             try:
                 with self._reading(decoder):
@@ -140,8 +145,6 @@ class OpenAIClient(_SdkWrapper, OpenAIBackend):
                             yield chunk
             finally:
                 await _unwind(raw, reads)
-        for chunk in decoder.end():
-            yield chunk
 
 
 async def _read(reads: AsyncIterator[bytes], decoder: Decoder[Any]) -> bytes:
@@ -165,25 +168,19 @@ async def _unwind(stream: Any, reads: AsyncIterator[Any]) -> None:
 class AnthropicClient(_SdkWrapper):
     """Your own `AsyncAnthropic`. It votes but cannot prune, since the API gives no logprobs.
 
-    The arguments and ``async with`` are as for `OpenAIClient`.
+    The arguments and ``async with`` are as for `OpenAIClient`. Messages, tools and settings may be
+    in OpenAI's chat format or in Anthropic's own. The API takes no seed. It requires a token limit,
+    so `max_tokens` is 32,000 unless you give one.
     """
 
     _version = "/v1"
+    _chat_api = MESSAGES
 
-    def chat(self, messages: Messages, **settings: Any) -> DescribedSource:
-        """A source of replies from the Messages API, which takes no seed.
-
-        Messages, tools and settings may be in OpenAI's chat format or in Anthropic's own. The API
-        requires a token limit, so `max_tokens` is 32,000 unless you give one.
-        """
-        return self._source(MESSAGES, split_system(as_messages(messages)), settings)
-
-    async def _stream(
-        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder[Any]
-    ) -> AsyncGenerator[Chunk]:
+    async def _stream(self, call: Call, decoder: Decoder[Any]) -> AsyncGenerator[Chunk]:
         # The SDK cuts the stream into events, since on Bedrock they are not server-sent events.
         stream_cls = importlib.import_module("anthropic").AsyncStream[object]
-        async with self._post(path, body, headers, cast_to=object, stream_cls=stream_cls) as events:
+        async with self._post(call, cast_to=object, stream_cls=stream_cls) as events:
+            call.response_headers = events.response.headers
             try:
                 with self._reading(decoder):
                     async for event in events:
@@ -196,8 +193,6 @@ class AnthropicClient(_SdkWrapper):
                             pass
             finally:
                 await _unwind(events, events)
-        for chunk in decoder.end():
-            yield chunk
 
 
 # As options, these would shape replies unseen by the cache and by the check for greedy sampling.
@@ -228,18 +223,20 @@ class LiteLLM(_Wrapper):
         if misplaced := sorted(options.keys() & _SAMPLING):
             raise ValueError(f"{misplaced[0]} is a setting of chat(), not of LiteLLM()")
         address = str(options.get("api_base") or options.get("base_url") or "")
-        address = address.rpartition("@")[2].partition("?")[0]
+        address, _, query = address.rpartition("@")[2].partition("?")
         super().__init__(f"litellm:{address}", model, limits, retries)
         self._completion = completion or importlib.import_module("litellm").acompletion
         # A cached reply would be counted as a second vote.
         self._options: dict[str, Any] = {"max_retries": 0, "cache": {"no-cache": True}} | options
-        self._hidden = header_secrets(options)
+        headers = {**(options.get("headers") or {}), **(options.get("extra_headers") or {})}
+        self._secrets = header_secrets(options | headers | dict(parse_qsl(query)))
+        self._route = route_of(
+            [*parse_qsl(query), ("api-version", options.get("api_version"))], headers
+        )
 
-    async def _stream(
-        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder[Any]
-    ) -> AsyncGenerator[Chunk]:
-        headers = self._options.get("extra_headers", {}) | headers
-        arguments = self._options | body | {"extra_headers": headers}
+    async def _stream(self, call: Call, decoder: Decoder[Any]) -> AsyncGenerator[Chunk]:
+        headers = self._options.get("extra_headers", {}) | call.headers
+        arguments = self._options | call.body() | {"extra_headers": headers}
         events = await self._send(self._completion(**arguments))
         try:
             with self._reading(decoder):
@@ -250,5 +247,3 @@ class LiteLLM(_Wrapper):
                         break
         finally:
             await close(events)
-        for chunk in decoder.end():
-            yield chunk

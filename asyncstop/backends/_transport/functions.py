@@ -1,7 +1,7 @@
-"""Any async function or iterator as a source."""
+"""Any function or iterator as a source."""
 
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from asyncstop._wire.messages.client import MessagesDecoder
 from asyncstop._wire.responses.client import ResponsesDecoder
 from asyncstop.backends._flow.limits import Limits
 from asyncstop.backends._flow.retry import check_options, govern
+from asyncstop.backends._transport.blocking import BlockingCall, is_async
 from asyncstop.backends.closing import close
 from asyncstop.errors import SetupError
 from asyncstop.sources import Chunk, DescribedSource, SourceInfo, TraceRequest
@@ -28,16 +29,19 @@ def as_source(
 ) -> DescribedSource:
     """A source that calls `function` once for each trace, and closes whatever it returns.
 
+    A blocking function runs in a thread for each trace. A thread cannot be interrupted, so when its
+    trace is cancelled the run goes on without it, and it ends once its call or its next piece does.
+
     An exception with an HTTP `status_code`, as the SDKs raise, is treated as that status is by the
     other backends. Any other fails its trace.
 
     Args:
-        function: Takes nothing, or the `TraceRequest`. It returns a reply or an async iterator of
-            its pieces: directly, when awaited, or when entered with ``async with``. A reply or a
-            piece is a string, a `Chunk`, or an OpenAI-shaped completion or event.
+        function: Plain or async; it takes nothing, or the `TraceRequest`. It returns a reply, an
+            iterator of its pieces, or a context manager that gives either. A reply or a piece is a
+            string, a `Chunk`, or a response or event in OpenAI's or Anthropic's format.
         info: What is known about it, such as the model's name and the prompt's size.
-        tools: Whether OpenAI-shaped events may hold a tool call, so that any prose before the
-            call must be kept out of the vote.
+        tools: Whether its events may hold a tool call, so that any prose before the call must be
+            kept out of the vote.
         limits: Limits to share with other sources and backends.
         retries: As for `OpenAICompatible`, but none by default: the function may have effects.
 
@@ -47,41 +51,54 @@ def as_source(
     if not callable(function):
         raise TypeError(f"as_source needs a function to call for each trace, not {function!r}")
     check_options(limits, retries)
-    opener = function if _takes_request(function) else lambda request: function()
-    source = DescribedSource(partial(_trace, opener, tools), info or SourceInfo())
+    source = DescribedSource(partial(_trace, _Function(function), tools), info or SourceInfo())
     return govern(source, limits or Limits(), retries)
 
 
-def _takes_request(function: Callable[..., Any]) -> bool:
-    try:
-        inspect.signature(function).bind()
-    except TypeError:
-        return True
-    return False
+class _Function:
+    """Calls a user's function: on the event loop if it is async, and otherwise in a thread."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._is_async = inspect.iscoroutinefunction(function)
+        self._is_async |= inspect.isasyncgenfunction(inspect.unwrap(function))
+        try:
+            inspect.signature(function).bind()
+        except TypeError:
+            self._takes_request = True
+        else:
+            self._takes_request = False
+
+    async def call(self, request: TraceRequest, stack: AsyncExitStack) -> Any:
+        """What the function returns, with a blocking reply as an async iterator."""
+        call = partial(self._function, request) if self._takes_request else self._function
+        if self._is_async:
+            return call()
+        # Only what it returns shows whether a lambda is async, so the first calls are in threads.
+        blocking = BlockingCall(call)
+        stack.push_async_callback(blocking.aclose)
+        try:
+            reply = await blocking.start()
+        except RuntimeError as error:
+            if "no running event loop" not in str(error):
+                raise
+            reply = call()
+        self._is_async = is_async(reply)
+        return reply if self._is_async else blocking
 
 
 async def _trace(
-    opener: Callable[[TraceRequest], Any], tools: bool, request: TraceRequest
+    function: _Function, tools: bool, request: TraceRequest
 ) -> AsyncGenerator[Chunk | str]:
     decoder = None
     stack = AsyncExitStack()
     try:
-        reply = opener(request)
-        if inspect.isawaitable(reply):
-            reply = await reply
-        if hasattr(reply, "__aenter__"):
-            reply = await stack.enter_async_context(reply)
-        if not isinstance(reply, AsyncIterable):
-            reply = _once(reply)
-        stack.push_async_callback(close, reply)
-        if (pieces := aiter(reply)) is not reply:
-            stack.push_async_callback(close, pieces)
-        async for piece in pieces:
+        async for piece in await _pieces(await function.call(request, stack), stack):
             if isinstance(piece, str | Chunk):
                 yield piece
                 continue
             event = piece.model_dump(warnings=False) if hasattr(piece, "model_dump") else piece
-            decoder = decoder or _decoder_for(event, piece)(tools=tools)
+            decoder = decoder or _decoder_for(event, piece)(tools=tools, n=request.n)
             for chunk in decoder.feed_event(event):
                 yield chunk
             if decoder.done:
@@ -94,6 +111,21 @@ async def _trace(
         await stack.aclose()
     for chunk in decoder.end() if decoder else ():
         yield chunk
+
+
+async def _pieces(reply: Any, stack: AsyncExitStack) -> Any:
+    """An async iterator of the pieces of `reply`, which `stack` will close."""
+    if inspect.isawaitable(reply):
+        reply = await reply
+    # By its type: a wrapper that forwards other attributes would be bypassed if it were entered.
+    if hasattr(type(reply), "__aenter__"):
+        reply = await stack.enter_async_context(reply)
+    if not hasattr(reply, "__aiter__"):
+        reply = _once(reply)
+    stack.push_async_callback(close, reply)
+    if (pieces := reply.__aiter__()) is not reply:
+        stack.push_async_callback(close, pieces)
+    return pieces
 
 
 async def _once(reply: Any) -> AsyncGenerator[Any]:

@@ -3,28 +3,38 @@
 import asyncio
 import base64
 import math
-import os
+import re
 import urllib.request
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self, final
 
 import aiohttp
 import anyio
-import msgspec
+from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
+from asyncstop._checks import one_of
+from asyncstop._wire.api import ApiName
+from asyncstop._wire.chat.client import CHAT
 from asyncstop._wire.decoder import Decoder
 from asyncstop._wire.faults import TransientError, header_secrets, quote, status_error
 from asyncstop._wire.messages.client import MESSAGES
-from asyncstop._wire.messages.request import split_system
+from asyncstop._wire.responses.client import RESPONSES
 from asyncstop.backends._flow.limits import Limits, positive
 from asyncstop.backends._flow.retry import RETRIES
+from asyncstop.backends._transport.address import NO_KEY_SENT, key_for, parse_url, route_of
 from asyncstop.backends._transport.backend import EOF_TIMEOUT, USAGE_TIMEOUT, OpenAIBackend
+from asyncstop.backends._transport.providers import ANTHROPIC, provider_at
+from asyncstop.backends._transport.requests import Call
 from asyncstop.backends._transport.timeouts import Progress, Watch
 from asyncstop.errors import AsyncstopError, SetupError, TraceError
-from asyncstop.sources import Chunk, DescribedSource, Messages, as_messages
+from asyncstop.sources import Chunk
+
+_APIS = {"chat": CHAT, "responses": RESPONSES, "messages": MESSAGES}
+_ABOUT_KEY = re.compile("api.?key|authori[sz]ation|authentic", re.IGNORECASE)
+_SLICE = 2**16
 
 _WARY_REQUESTS = 100
 """How many requests get a new connection each after a hang-up.
@@ -60,7 +70,11 @@ class OpenAICompatible(OpenAIBackend):
     Args:
         base_url: The API's address, such as ``"http://localhost:8000/v1"``.
         model: The model's name.
-        api_key: By default ``OPENAI_API_KEY``, if that is set; ``""`` sends none.
+        api_key: The server's key; ``""`` sends none. By default ``OPENAI_API_KEY`` is sent to
+            OpenAI and to the server in ``OPENAI_BASE_URL``, and no key is sent anywhere else.
+        api_key_env: In place of `api_key`, the name of the environment variable that holds it.
+        api: The format that `chat` speaks: ``"chat"`` completions, OpenAI's ``"responses"`` or
+            Anthropic's ``"messages"``. What you pass to `chat` is translated.
         headers: Sent with every request.
         limits: Shared by every controller that uses this backend. By default there are none.
         retries: How often to resend a trace after a 408, 409, 429, 5xx or a disconnect, provided
@@ -77,6 +91,8 @@ class OpenAICompatible(OpenAIBackend):
         *,
         model: str,
         api_key: str | None = None,
+        api_key_env: str | None = None,
+        api: ApiName = "chat",
         headers: Mapping[str, str] | None = None,
         limits: Limits | None = None,
         retries: int = RETRIES,
@@ -84,26 +100,18 @@ class OpenAICompatible(OpenAIBackend):
         first_token_timeout: float | None = 600.0,
         idle_timeout: float | None = 300.0,
     ) -> None:
-        url = _parse_url(base_url)
-        path = url.path.rstrip("/").removesuffix("/chat/completions")
-        super().__init__(str(url.origin().with_user(None).with_path(path)), model, limits, retries)
-        self._endpoint = self._endpoint.rstrip("/")
+        one_of("api", api, _APIS)
+        url = parse_url(base_url)
+        path = url.path.rstrip("/").removesuffix(f"/{_APIS[api].path}")
+        endpoint = str(url.origin().with_user(None).with_path(path)).rstrip("/")
+        super().__init__(endpoint, model, limits, retries)
+        self._chat_api = _APIS[api]
         self._query = url.query
-        self._headers = {"content-type": "application/json", "accept-encoding": "identity"}
-        if api_key is None and url.user is None:
-            api_key = os.environ.get("OPENAI_API_KEY")
-        if api_key := (api_key or "").strip():
-            self._headers["authorization"] = f"Bearer {api_key}"
-        elif url.user or url.password:
-            pair = f"{url.user or ''}:{url.password or ''}".encode()
-            self._headers["authorization"] = f"Basic {base64.b64encode(pair).decode()}"
-        self._headers |= {name.lower(): value for name, value in (headers or {}).items()}
-        for name, value in self._headers.items():
-            if not (isinstance(value, str) and value.isascii() and value.isprintable()):
-                what = "api_key" if name == "authorization" else f"The header {name!r}"
-                raise ValueError(f"{what} must be one line of ASCII text")
-        self._hidden = [*header_secrets(self._headers), *header_secrets(url.query)]
-        self._hidden += [api_key or "", url.password or ""]
+        key = key_for(url, api_key, api_key_env)
+        self._headers = _headers(url, key, api, headers or {})
+        self._route = route_of(url.query.items(), self._headers)
+        found = [*header_secrets(self._headers), *header_secrets(url.query), key, url.password]
+        self._secrets = [secret for secret in found if secret]
         self._proxy = _proxy_for(url)
         self._connect_timeout = positive("connect_timeout", connect_timeout)
         self._first_token_timeout = positive("first_token_timeout", first_token_timeout)
@@ -116,15 +124,6 @@ class OpenAICompatible(OpenAIBackend):
 
     async def __aexit__(self, *exception: object) -> None:
         await self._leave_pool()
-
-    def messages(self, messages: Messages, **settings: Any) -> DescribedSource:
-        """Like `chat`, in Anthropic's Messages format. See `AnthropicClient.chat`."""
-        headers = {"anthropic-version": "2023-06-01"} | (settings.get("extra_headers") or {})
-        fields = split_system(as_messages(messages))
-        return self._source(MESSAGES, fields, settings | {"extra_headers": headers})
-
-    def _secrets(self) -> Sequence[str]:
-        return self._hidden
 
     def _join_pool(self) -> _Pool:
         """This event loop's connections, which last as long as a block or a trace uses them."""
@@ -160,10 +159,8 @@ class OpenAICompatible(OpenAIBackend):
                 async with pool.fresh:
                     await pool.reusing.close()
 
-    async def _stream(
-        self, path: str, body: dict[str, Any], headers: dict[str, str], decoder: Decoder[Any]
-    ) -> AsyncGenerator[Chunk]:
-        async with self._post(path, body, headers) as (content, watch):
+    async def _stream(self, call: Call, decoder: Decoder[Any]) -> AsyncGenerator[Chunk]:
+        async with self._post(call) as (content, watch):
             finished = False
             try:
                 while not decoder.done and (data := await content.readany()):
@@ -182,14 +179,10 @@ class OpenAICompatible(OpenAIBackend):
                 if not finished:
                     if isinstance(error, TraceError):
                         raise
-                    raise TraceError(f"The stream broke: {quote(error, self._hidden)}") from None
-        for chunk in decoder.end():
-            yield chunk
+                    raise TraceError(f"The stream broke: {quote(error, self._secrets)}") from None
 
     @asynccontextmanager
-    async def _post(
-        self, path: str, body: dict[str, Any], headers: dict[str, str]
-    ) -> AsyncIterator[tuple[aiohttp.StreamReader, Watch]]:
+    async def _post(self, call: Call) -> AsyncIterator[tuple[aiohttp.StreamReader, Watch]]:
         """Send a request and give the body of its 200, with the connection closed afterwards."""
         pool = self._join_pool()
         response = watch = None
@@ -207,10 +200,10 @@ class OpenAICompatible(OpenAIBackend):
                 async with asyncio.timeout(None) as scope:
                     watch = Watch(pool.progress, interrupt)
                     response = await pool.next_session().post(
-                        f"{self._endpoint}/{path}",
+                        f"{self._endpoint}/{call.path}",
                         params=self._query,
-                        data=aiohttp.BytesPayload(msgspec.json.encode(body)),
-                        headers=headers,
+                        data=_Body(call.encoded()),
+                        headers=call.headers,
                         allow_redirects=False,
                         proxy=self._proxy,
                     )
@@ -222,7 +215,8 @@ class OpenAICompatible(OpenAIBackend):
                 raise expired[0]
             if response.status != 200:
                 watch.allow(5)
-                raise await self._refusal(response, headers)
+                raise await self._refusal(response, call)
+            call.response_headers = response.headers
             yield response.content, watch
         finally:
             if watch:
@@ -233,39 +227,84 @@ class OpenAICompatible(OpenAIBackend):
                 response.close()
             await self._leave_pool()
 
-    async def _metrics(self) -> str:
-        """The server's Prometheus metrics, or nothing. Call it inside ``async with``."""
-        session = self._pools[asyncio.get_running_loop()].fresh
-        url = f"{self._endpoint.removesuffix('/v1')}/metrics"
-        with suppress(aiohttp.ClientError, OSError):
+    async def _get(self, path: str) -> bytes:
+        url = self._endpoint.removesuffix("/v1") + path
+        session = self._join_pool().fresh
+        try:
             async with (
                 asyncio.timeout(2),
                 session.get(url, allow_redirects=False, proxy=self._proxy) as response,
             ):
-                return (await _read_up_to(response, 2**23)).decode(errors="replace")
-        return ""
+                return await _read_up_to(response, 2**23)
+        except (aiohttp.ClientError, OSError):
+            return b""
+        finally:
+            await self._leave_pool()
 
-    async def _refusal(
-        self, response: aiohttp.ClientResponse, headers: Mapping[str, str]
-    ) -> AsyncstopError:
+    async def _refusal(self, response: aiohttp.ClientResponse, call: Call) -> AsyncstopError:
         body = await _read_up_to(response, 2**16)
         reason = response.headers.get("location", "").partition("?")[0] or body
-        secrets = [*self._hidden, *header_secrets(headers)]
-        return status_error(response.status, reason, response.headers, secrets)
+        secrets = [*self._secrets, *header_secrets(call.headers)]
+        error = status_error(response.status, reason, response.headers, secrets)
+        # Gemini answers a missing key with a 400, and some proxies with a 403.
+        is_about_key = response.status in (400, 403) and _ABOUT_KEY.search(str(error))
+        if not secrets and (response.status == 401 or is_about_key):
+            return SetupError(f"{error} {NO_KEY_SENT}", status=response.status)
+        return error
 
     def _unanswered(self, error: Exception, pool: _Pool) -> AsyncstopError:
         """The error for a request that got no response headers."""
         if isinstance(error, aiohttp.ClientResponseError):
-            reason = f"it did not answer in HTTP ({quote(error.message, self._hidden)})"
+            reason = f"it did not answer in HTTP ({quote(error.message, self._secrets)})"
         elif isinstance(error, TimeoutError):
             reason = f"no connection in connect_timeout={self._connect_timeout:g} s"
         elif isinstance(error, aiohttp.ClientConnectorError):
-            reason = quote(error, self._hidden)
+            reason = quote(error, self._secrets)
         else:
             # Most often a pooled connection that the server had just closed, so retry at once.
             pool.wary = _WARY_REQUESTS
             return TransientError(f"{self._endpoint} hung up without answering", retry_after=0)
         return self._unreachable(reason)
+
+
+class _Body(aiohttp.Payload):
+    """A request's body. A large one is written in slices, so that no trace holds a copy of it."""
+
+    _autoclose = True
+
+    def __init__(self, parts: tuple[memoryview, bytes]) -> None:
+        super().__init__(parts, content_type="application/json")
+        self._size = sum(map(len, parts))
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return b"".join(self._value).decode(encoding, errors)
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        rest, tail = self._value
+        while len(rest) > _SLICE:
+            await writer.write(rest[:_SLICE])
+            rest = rest[_SLICE:]
+        await writer.write(bytes(rest) + tail)
+
+
+def _headers(url: URL, key: str, api: str, given: Mapping[str, str]) -> dict[str, str]:
+    """The headers of every request."""
+    headers = {"content-type": "application/json", "accept-encoding": "identity"}
+    if api == "messages":
+        headers["anthropic-version"] = "2023-06-01"
+    if key:
+        headers |= {"x-api-key": key} if api == "messages" else {}
+        if provider_at(url.host or "") is not ANTHROPIC or api != "messages":
+            headers["authorization"] = f"Bearer {key}"
+    elif url.user or url.password:
+        pair = f"{url.user or ''}:{url.password or ''}".encode()
+        headers["authorization"] = f"Basic {base64.b64encode(pair).decode()}"
+    headers |= {name.lower(): value for name, value in given.items()}
+    for name, value in headers.items():
+        if not (isinstance(value, str) and value.isascii() and value.isprintable()):
+            what = "api_key" if name in ("authorization", "x-api-key") else f"The header {name!r}"
+            raise ValueError(f"{what} must be one line of ASCII text")
+    return headers
 
 
 async def _read_up_to(response: aiohttp.ClientResponse, size: int) -> bytes:
@@ -274,15 +313,6 @@ async def _read_up_to(response: aiohttp.ClientResponse, size: int) -> bytes:
         while len(body) < size and (data := await response.content.readany()):
             body += data
     return bytes(body)
-
-
-def _parse_url(base_url: str) -> URL:
-    with suppress(ValueError):
-        url = URL(str(base_url).strip())
-        if url.scheme in ("http", "https") and url.host:
-            return url
-    shown = str(base_url).rpartition("@")[2].partition("?")[0]
-    raise ValueError(f"base_url must look like 'http://localhost:8000/v1', not {shown!r}")
 
 
 def _proxy_for(url: URL) -> str | None:

@@ -11,7 +11,7 @@ import anyio
 
 from asyncstop.backends._transport.http import OpenAICompatible
 from asyncstop.backends.closing import close
-from asyncstop.errors import AsyncstopError, LogprobsError, SetupError
+from asyncstop.errors import AsyncstopError, LogprobsError
 from asyncstop.sources import Chunk, TraceRequest
 
 _STORY = "Make up a long and surprising story about any animal you like."
@@ -66,13 +66,8 @@ async def probe(llm: OpenAICompatible, **settings: Any) -> ProbeReport:
     notes: list[str] = []
     async with llm:
         # The limit bounds the cost on a server that keeps going after a close.
-        try:
-            await _sample(llm, limited := {"max_tokens": 2 * _TOKENS} | settings, 0, tokens=1)
-        except SetupError as error:
-            if "max_completion_tokens" not in str(error):
-                raise
-            limited = {"max_completion_tokens": 2 * _TOKENS} | settings
-        settings = limited
+        settings = {"max_tokens": 2 * _TOKENS} | settings
+        await _sample(llm, settings, 0, tokens=1)
         k, scores_reasoning = await _logprobs(llm, settings, notes)
         outcomes = await asyncio.gather(
             *(_sample(llm, settings, seed) for seed in range(_STREAMS)), return_exceptions=True
@@ -177,7 +172,7 @@ async def _comes_to_rest(llm: OpenAICompatible) -> bool:
 
 async def _counters(llm: OpenAICompatible) -> tuple[float, float] | None:
     """The requests now running and the tokens generated so far, from the server's metrics."""
-    text = await llm._metrics()
+    text = (await llm._get("/metrics")).decode(errors="replace")
     running, generated = (
         re.findall(rf"^(?:{names})(?:{{.*}})? (\d+(?:\.\d+)?(?:e[+-]?\d+)?)", text, re.MULTILINE)
         for names in (_RUNNING, _GENERATED)

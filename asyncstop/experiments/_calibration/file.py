@@ -90,6 +90,9 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         calibrated = self._with_threshold(self.policy)
         if given is None:
             return calibrated
+        if "temperature" in calibrated.sampling:  # It is part of what the threshold was fitted to.
+            sampling = {"temperature": calibrated.sampling["temperature"]} | given.sampling
+            given = msgspec.structs.replace(given, sampling=sampling)
         if (here := policy.of_strategy(given)) != policy.of_strategy(calibrated):
             _require_same("policy", policy.of_strategy(self.policy), here)
         return self._with_threshold(given)

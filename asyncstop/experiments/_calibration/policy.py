@@ -11,7 +11,6 @@ from typing import Any
 
 from asyncstop._voting.settings import VoteSettings
 from asyncstop.cosq import CoSQ
-from asyncstop.cosq._plan import VOTE_TEMPERATURE
 from asyncstop.experiments._running.manifest import without_secrets
 from asyncstop.rules import Abstain, DeepConf
 from asyncstop.strategies import Strategy
@@ -30,8 +29,8 @@ def of_strategy(strategy: Strategy) -> dict[str, Any]:
         settings = of_cosq(form, own | {"voting": arguments or None})
     else:
         settings = of_vote(arguments) | {"strategy": strategy.strategy}
-    # A voted CoSQ has two default temperatures, which no one setting equals.
-    temperature = 0 if settings["max_traces"] == 1 else None if form else VOTE_TEMPERATURE
+    # A vote's default temperature is the server's own, which no number equals.
+    temperature = 0 if settings["max_traces"] == 1 else None
     sampling = {"temperature": temperature} | public(strategy.sampling)
     return settings | {
         "extract": strategy.extract or "final",

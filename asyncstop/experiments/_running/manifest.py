@@ -84,7 +84,11 @@ def _with_sampling(name: str, strategy: Strategy, question: Question, model: Mod
     def note(messages: Any, **settings: Any) -> Source:
         if not strategy.strategy.endswith("-cosq"):  # Its stages differ in temperature.
             sampling.update(settings)
-        return model(messages, **settings)
+        source = model(messages, **settings)
+        request = (describe(source).identity or {}).get("request")
+        if request and "temperature" not in {*request, *strategy.sampling}:
+            sampling.pop("temperature", None)  # Our default, which a server is not sent.
+        return source
 
     try:
         strategy.prepare(note, question.text, question.options)

@@ -65,6 +65,8 @@ def resolve(config: Config, data: Sequence[Question], earlier: StoredConfig | No
 def _resolved(strategy: Strategy, defaults: Mapping[str, Any], *, is_recorded: bool) -> Strategy:
     if strategy.concurrency is not None:
         raise ValueError("concurrency is one limit for the whole run")
+    if callable(strategy.extract):
+        raise ValueError('a run folder stores its extractor by name, as in extract="json"')
     if is_recorded and "prune" not in strategy.arguments():
         strategy = replace(strategy, prune="track")
     return replace(resolved(strategy, defaults), extract=strategy.extract or defaults["extract"])

@@ -1,0 +1,157 @@
+"""One trace's request, amended and sent again until the server takes it."""
+
+import logging
+import re
+from typing import Any
+
+from asyncstop._wire.api import Json, token_limit
+from asyncstop._wire.chat.client import CHAT
+from asyncstop._wire.decoder import Decoder
+from asyncstop._wire.optional import names_field
+from asyncstop._wire.responses.client import RESPONSES
+from asyncstop.backends._transport.providers import (
+    LITELLM,
+    OLLAMA,
+    TRANSFORMERS,
+    may_refuse_temperature,
+)
+from asyncstop.backends._transport.requests import Call, Template
+from asyncstop.backends._transport.server import Server
+from asyncstop.errors import AsyncstopError, LogprobsError, SetupError
+from asyncstop.sources import TraceRequest
+
+log = logging.getLogger("asyncstop.backends")
+
+AFFINITY_HEADERS = ("x-session-id", "x-session-affinity")
+"""What vllm-router's consistent hash and Fireworks read, to keep a run on one prefix cache."""
+
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
+_UNSUPPORTED = re.compile("support|deprecated|not (?:permitted|allowed)|unknown", re.IGNORECASE)
+
+
+class Exchange:
+    """Builds each attempt at one `TraceRequest`, and tells the `Server` what they showed."""
+
+    def __init__(self, server: Server, template: Template, request: TraceRequest) -> None:
+        self._server = server
+        self._template = template
+        self._request = request
+        self._api = api = template.api
+        self._profile = server.profile(api)
+        self._required = template.settings | {"stream": True}
+        if request.top_logprobs:
+            self._required |= api.ask_logprobs(template.settings, request.top_logprobs)
+        self._offer = server.optional.offer([*self._required, *template.prompt.fields])
+        self._n = min(request.n, self._profile.max_n)
+        self._limit_field: str | None = None
+        self._sent: Json = {}
+
+    def attempt(self) -> tuple[Call, Decoder[Any]]:
+        """The next request to send, and the decoder for its response."""
+        template, run_id = self._template, self._request.run_id
+        self._sent = self._settings()
+        settings, prompt = dict(self._sent), template.prompt
+        if "cache_control" not in self._required and settings.pop("cache_control", None):
+            prompt = prompt.marked or prompt
+        headers = dict.fromkeys(AFFINITY_HEADERS if run_id else (), run_id)
+        decoder = self._api.decoder(
+            tools=bool(prompt.fields.get("tools")), n=settings.get("n", 1), secrets=template.secrets
+        )
+        return Call(self._api.path, prompt, settings, headers | dict(template.headers)), decoder
+
+    def must_resend(self, call: Call, decoder: Decoder[Any]) -> bool:
+        """Whether the response's start shows a server that silently ignores what was sent."""
+        if decoder.first_event is None:
+            return False
+        server = self._server
+        was_ollama = server.provider is OLLAMA
+        server.recognise(self._api, call.response_headers, decoder.first_event)
+        if server.provider is OLLAMA and not was_ollama and "top_k" in self._sent:
+            log.warning("%s ignores top_k; set it in the model's Modelfile", server.name)
+        if server.provider not in (OLLAMA, TRANSFORMERS):
+            return False
+        missing = self._settings().keys() - self._sent.keys()
+        return bool(missing & {"max_tokens", "generation_config"})
+
+    def accepted(self) -> None:
+        """The server took the last attempt, so later traces should start from it."""
+        self._offer.accepted()
+        self._server.limit_field = self._limit_field or self._server.limit_field
+        if self._api.takes_n and (n := self._sent.get("n", 1)) < self._request.n:
+            self._server.lower_max_n(n)
+
+    async def amend(self, error: AsyncstopError) -> None:
+        """Change the next attempt so that it may not meet `error`, or else raise."""
+        if (k := self._request.top_logprobs) and _is_about_logprobs(error):
+            raise LogprobsError(
+                f"{error} A rule asked for top_logprobs={k}. Drop prune (--prune), or lower k in "
+                "DeepConf(k=...) to what `asyncstop probe` reports.",
+                status=error.status,
+            ) from None
+        if self._rename_limit(error):
+            return
+        if "n" in self._sent and (cap := await self._server.cap_on_n(error, self._n)):
+            self._n = cap
+        elif not self._offer.withdraw(error):
+            raise self._with_advice(error) from None
+
+    async def ended(self, decoder: Decoder[Any]) -> None:
+        """Learn from a response that has been read to its end, before its last chunks are made."""
+        server, api = self._server, self._api
+        replies = decoder.replies.values()
+        if 0 < len(replies) < self._sent.get("n", 1) and all(each.reason for each in replies):
+            server.lower_max_n(len(replies))
+        if decoder.cache_read_tokens is not None:
+            server.saw_prompt_cache(api)
+        # Most servers call a cut reply whole in the Responses format, and LiteLLM in Anthropic's.
+        if api is RESPONSES or (server.provider is LITELLM and not api.takes_n):
+            decoder.limit = token_limit(self._sent) or decoder.limit
+        await server.check_prompt(self._template.prompt, decoder.prompt_tokens)
+
+    def _settings(self) -> Json:
+        settings = self._offer.keep(self._extras()) | self._required
+        name = self._limit_field or self._server.limit_field
+        if name and self._api is CHAT and (limit := token_limit(settings)):
+            settings = {k: v for k, v in settings.items() if k not in _LIMIT_FIELDS} | {name: limit}
+        return settings
+
+    def _extras(self) -> Json:
+        """The fields that we add, none of which the request depends on."""
+        server, api, info = self._server, self._api, self._template.info
+        provider = server.provider
+        extras: Json = {}
+        if self._template.defaults and not may_refuse_temperature(server.model):
+            extras |= self._template.defaults
+        if api.takes_n:
+            extras |= {provider.seed_field: self._request.seed} if provider.seed_field else {}
+            extras |= {"stream_options": {"include_usage": True}} if provider.stream_options else {}
+            extras |= {"n": self._n} if self._n > 1 else {}
+        if provider is TRANSFORMERS and not info.greedy:  # It is greedy at any temperature.
+            extras["generation_config"] = '{"do_sample": true}'
+        if (info.prompt_tokens or 0) >= (self._profile.caches_from or float("inf")):
+            if server.wants_cache_key(api) and "prompt" not in self._template.prompt.fields:
+                extras["prompt_cache_key"] = self._template.prompt.cache_key
+            elif server.wants_marks(api) and not info.greedy:  # A write costs more than a miss.
+                extras["cache_control"] = True
+        return {name: value for name, value in extras.items() if name not in self._required}
+
+    def _rename_limit(self, error: AsyncstopError) -> bool:
+        """OpenAI's reasoning models take only the limit's new name, and some servers the old."""
+        sent = [name for name in _LIMIT_FIELDS if name in self._sent]
+        if not sent or self._limit_field or self._api is not CHAT:
+            return False
+        if error.status in (400, 422) and names_field(error, "max_completion_tokens"):
+            self._limit_field = _LIMIT_FIELDS[1 - _LIMIT_FIELDS.index(sent[-1])]
+        return self._limit_field is not None
+
+    def _with_advice(self, error: AsyncstopError) -> AsyncstopError:
+        if error.status in (400, 422) and _UNSUPPORTED.search(str(error)):
+            for name in ("temperature", "top_p", "top_k"):
+                if name in self._required and names_field(error, name):
+                    advice = f"Leave {name} out, and the model samples in its own way."
+                    return SetupError(f"{error} {advice}", status=error.status)
+        return error
+
+
+def _is_about_logprobs(error: AsyncstopError) -> bool:
+    return error.status in (400, 403, 422) and "logprob" in str(error).lower().replace(" ", "")

@@ -1,0 +1,139 @@
+"""What the traces of one source have in common, and the HTTP request of one attempt."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from asyncstop._sampling import SingleTemperature, VoteTemperature
+from asyncstop._wire.api import Api, Json, token_limit
+from asyncstop._wire.cache_hints import cache_key, with_cache_marks
+from asyncstop._wire.schemas import response_format
+from asyncstop.sources import SourceInfo, estimate_tokens, is_greedy
+
+_TEXT_FIELDS = ("messages", "prompt", "input", "instructions", "system")
+_PROMPT_FIELDS = ("model", *_TEXT_FIELDS, "tools")
+
+
+class Prompt:
+    """The large fields of a request, which are encoded once for all its traces."""
+
+    def __init__(self, fields: Json) -> None:
+        self.fields = fields
+
+    @cached_property
+    def encoded(self) -> bytes:
+        return msgspec.json.encode(self.fields)
+
+    @cached_property
+    def cache_key(self) -> str:
+        return cache_key(self.fields)
+
+    @cached_property
+    def marked(self) -> "Prompt | None":
+        """This prompt with `cache_control` marks; None if the user has placed their own."""
+        if "messages" not in self.fields or b'"cache_control":' in self.encoded:
+            return None
+        return Prompt(with_cache_marks(self.fields))
+
+    @cached_property
+    def words(self) -> int:
+        """The words in its messages, of which each is at least one token."""
+        contents = [message.get("content") for message in self.fields.get("messages", ())]
+        parts = [part for each in contents if isinstance(each, list) for part in each]
+        texts = contents + [part.get("text") for part in parts]
+        return sum(len(text.split()) for text in texts if isinstance(text, str))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Template:
+    """A source's request in its API's format, before anything is added for a trace.
+
+    Attributes:
+        settings: The user's fields, other than those of `prompt`.
+        defaults: Settings that we chose, and so may leave out.
+    """
+
+    api: Api
+    prompt: Prompt
+    settings: Json
+    defaults: Json
+    headers: Mapping[str, str] = field(repr=False)
+    secrets: Sequence[str] = field(repr=False)
+    info: SourceInfo
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One HTTP request.
+
+    Attributes:
+        response_headers: Set by the transport, if it sees them.
+    """
+
+    path: str
+    prompt: Prompt
+    settings: Json
+    headers: dict[str, str] = field(repr=False)
+    response_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    def body(self) -> Json:
+        return self.prompt.fields | self.settings
+
+    def encoded(self) -> tuple[memoryview, bytes]:
+        """The body's JSON in two parts. The first is shared with other traces, and not copied."""
+        return memoryview(self.prompt.encoded)[:-1], b"," + msgspec.json.encode(self.settings)[1:]
+
+
+def clean_settings(settings: Mapping[str, Any]) -> Json:
+    """The user's settings, less those that are None or that we set for each trace."""
+    if (seed := settings.get("seed", settings.get("random_seed"))) is not None:
+        raise ValueError(f"seed={seed!r} would make every trace the same; use Controller(seed=...)")
+    if settings.get("api_key") is not None:
+        raise ValueError("api_key is an argument of the backend, not a setting of a request")
+    if (n := settings.get("n")) not in (None, 1):
+        raise ValueError(
+            f"n={n!r}: the vote asks for what it needs; use Controller(max_traces=...)"
+        )
+    kept = {
+        name: value
+        for name, value in settings.items()
+        if name not in ("n", "stream")
+        and value is not None
+        and value is not VoteTemperature.DEFAULT
+    }
+    if not isinstance(kept.get("response_format", {}), Mapping | str):
+        kept["response_format"] = response_format(kept["response_format"])
+    return kept
+
+
+def split_fields(body: Json, given: Mapping[str, Any]) -> tuple[Prompt, Json, Json]:
+    """A body as the `prompt`, `settings` and `defaults` of a `Template`."""
+    settings = dict(body)
+    prompt = Prompt({name: settings.pop(name) for name in _PROMPT_FIELDS if name in settings})
+    is_ours = given.get("temperature") is SingleTemperature.DEFAULT
+    return prompt, settings, {"temperature": settings.pop("temperature")} if is_ours else {}
+
+
+def describe_request(endpoint: str, body: Mapping[str, Any]) -> SourceInfo:
+    """What is known about the traces of a request, which must hold no credential."""
+    size = _size([body.get(name) for name in _TEXT_FIELDS])
+    size += len(msgspec.json.encode(body["tools"])) if body.get("tools") else 0
+    return SourceInfo(
+        model=body.get("model"),
+        greedy=is_greedy(body),
+        prompt_tokens=estimate_tokens(size),
+        identity={"endpoint": endpoint, "request": body},
+        max_tokens=token_limit(body),
+    )
+
+
+def _size(value: Any) -> int:
+    """The characters in a prompt. An inline image counts as a thousand tokens, not by its bytes."""
+    if isinstance(value, str):
+        return 4000 if value.startswith("data:") and ";base64," in value[:100] else len(value)
+    if isinstance(value, Mapping):
+        return 4000 if value.get("type") == "base64" else sum(map(_size, value.values()))
+    return sum(map(_size, value)) if isinstance(value, list | tuple) else 0

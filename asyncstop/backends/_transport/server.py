@@ -1,0 +1,136 @@
+"""What a backend has learned about its server. Every source of that backend shares it."""
+
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from asyncstop._wire.api import Api
+from asyncstop._wire.chat.client import CHAT
+from asyncstop._wire.messages.client import MESSAGES
+from asyncstop._wire.optional import OptionalFields, names_field
+from asyncstop.backends._transport.providers import (
+    ANTHROPIC,
+    CACHES_FROM,
+    LITELLM,
+    LLAMA_SERVER,
+    OLLAMA,
+    UNKNOWN,
+    Provider,
+    provider_of,
+)
+from asyncstop.backends._transport.requests import Prompt
+from asyncstop.errors import AsyncstopError, SetupError
+from asyncstop.sources import Profile
+
+_NUMBER = re.compile(r"(?<![\w.-])\d{1,3}(?![\w-]|\.\d)")
+_TOO_MANY = re.compile(r"greater than|too (?:large|many|high)|exceed|at most|maximum|range", re.I)
+
+
+class Server:
+    """What a server takes: known from its address, or learned from its responses.
+
+    Args:
+        name: What logs call it.
+        get: Fetches one of its pages, by a path from its root. It gives nothing on any failure.
+    """
+
+    def __init__(
+        self, name: str, provider: Provider, model: str, get: Callable[[str], Awaitable[bytes]]
+    ) -> None:
+        self.name = name
+        self.provider = provider
+        self.model = model
+        self.limit_field = provider.limit_field
+        self.optional = OptionalFields(name)
+        self._get = get
+        self._profiles: dict[Api, Profile] = {}
+        self._examined: set[Api] = set()
+        self._context: int | None = None
+
+    def profile(self, api: Api) -> Profile:
+        """The profile of one of its APIs, since not all of them have `n` or the cache."""
+        if api not in self._profiles:
+            self._profiles[api] = Profile(
+                max_n=self.provider.max_n if api.takes_n else 1,
+                caches_from=CACHES_FROM if self.wants_marks(api) else self.provider.caches_from,
+            )
+        return self._profiles[api]
+
+    def wants_marks(self, api: Api) -> bool:
+        """Whether a prompt is cached only if it has Anthropic's `cache_control`."""
+        if api is MESSAGES:
+            return self.provider not in (LLAMA_SERVER, OLLAMA)
+        return api is CHAT and "claude" in self.model.lower() and self.provider is not ANTHROPIC
+
+    def recognise(self, api: Api, headers: Mapping[str, str], first_event: Any) -> None:
+        """Tell from the start of a response which program the server is."""
+        if self.provider is not UNKNOWN or api in self._examined:
+            return
+        self._examined.add(api)
+        event = _object(first_event) if isinstance(first_event, bytes) else first_event or {}
+        self.provider = provider = provider_of(headers, event)
+        self.limit_field = provider.limit_field or self.limit_field
+        self.lower_max_n(provider.max_n)
+        if provider in (LLAMA_SERVER, OLLAMA):
+            for profile in self._profiles.values():
+                profile.caches_from = None
+
+    def saw_prompt_cache(self, api: Api) -> None:
+        """A server that counts cached tokens has a cache, which is most likely like OpenAI's."""
+        if self.provider in (UNKNOWN, LITELLM) and not self.wants_marks(api):
+            self.profile(api).caches_from = CACHES_FROM
+
+    def wants_cache_key(self, api: Api) -> bool:
+        """Whether a `prompt_cache_key` may steer requests to the machine that has the prompt."""
+        learned = self.provider in (UNKNOWN, LITELLM)
+        return (self.provider.cache_key or learned) and not self.wants_marks(api)
+
+    def lower_max_n(self, most: int) -> None:
+        for profile in self._profiles.values():
+            profile.max_n = min(profile.max_n, most)
+
+    async def cap_on_n(self, error: AsyncstopError, asked: int) -> int | None:
+        """The `n` to try next, if `error` says that `asked` was more than the server allows."""
+        if error.status not in (400, 422) or not names_field(error, "n"):
+            return None
+        words = str(error).partition(":")[2]
+        if "n_cmpl" in words:  # llama-server names its slots, but not their number.
+            slots = _object(await self._get("/props")).get("total_slots")
+            if isinstance(slots, int) and 0 < slots < asked:
+                return slots
+        if stated := [n for n in map(int, _NUMBER.findall(words)) if 0 < n < asked]:
+            return max(stated)
+        return asked // 2 if _TOO_MANY.search(words) else 1
+
+    async def check_prompt(self, prompt: Prompt, counted: int | None) -> None:
+        """Raise if Ollama has cut `prompt` to fit its context, which it does without a word."""
+        if self.provider is not OLLAMA or not counted:
+            return
+        if self._context is None or 0 < self._context <= counted:
+            self._context = await self._ollama_context()
+        # It cuts one long message at the context's size, and drops whole earlier messages.
+        is_short = counted < 0.9 * prompt.words and (self._context or counted >= 256)
+        if is_short or counted == self._context:
+            raise SetupError(
+                f"Ollama cut the prompt to {counted:,} tokens to fit its context. Start it with a "
+                "higher OLLAMA_CONTEXT_LENGTH, or raise num_ctx in the model's Modelfile.",
+                status=400,
+            )
+
+    async def _ollama_context(self) -> int:
+        for model in _object(await self._get("/api/ps")).get("models") or ():
+            if model.get("name", "").lower() in (
+                self.model.lower(),
+                f"{self.model.lower()}:latest",
+            ):
+                return int(model.get("context_length") or 0)
+        return 0
+
+
+def _object(data: bytes) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(data, type=dict[str, Any])
+    return {}
