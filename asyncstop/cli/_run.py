@@ -34,7 +34,9 @@ def _template(context: click.Context, option: click.Parameter, text: str | None)
 
 
 def _names(context: click.Context, option: click.Parameter, text: str | None) -> list[str] | None:
-    return [name.strip() for name in text.split(",")] if text else None
+    if text is None:
+        return None
+    return [] if text.lower() in ("", "none") else [name.strip() for name in text.split(",")]
 
 
 @click.command()
@@ -50,7 +52,9 @@ def _names(context: click.Context, option: click.Parameter, text: str | None) ->
     help=r"The question, made of columns: '{passage}\n\n{question}'.",
 )
 @click.option("--gold", metavar="COLUMN", help="The column of right answers.")
-@click.option("--options", metavar="COLUMN,...", callback=_names, help="The columns of choices.")
+@click.option(
+    "--options", metavar="COLUMN,...", callback=_names, help="Columns of choices; or none."
+)
 @click.option("--id", metavar="COLUMN", help="The column of ids.")
 @click.option("--columns", metavar="NAME,...", callback=_names, help="For a table with no header.")
 @click.option("--split", metavar="NAME", help="A data set's split, or a workbook's sheet.")

@@ -34,7 +34,12 @@ def load(tmp_path):
     ("row", "text", "gold"),
     [
         (
-            {"Body": "Sam has 9.", "Question": "Half?", "Equation": "( 9 / 2 )", "Answer": 4.5},
+            {
+                "Body": "Sam has 9.",
+                "Question": "Half?",
+                "question_concat": "Sam has 9. Half?",
+                "Answer": 4.5,
+            },
             "Sam has 9.\n\nHalf?",
             ("4.5",),
         ),
@@ -118,8 +123,6 @@ def test_lists_as_numpy_writes_them(load):
         ({"input": "Italy"}, r"--prompt '{input}\n\n{Question}'"),
         ({"context": {"lines": ["Rome."]}}, r"--prompt '{context}\n\n{Question}'"),
         ({"材料": "罗马是意大利的首都。"}, r"--prompt '{材料}\n\n{Question}'"),
-        ({"sol1": "Rome", "sol2": "Oslo"}, "--options 'sol1,sol2'"),
-        ({"cities": ["Rome", "Oslo"]}, "--options 'cities'"),
     ],
 )
 def test_a_part_of_the_question_is_never_dropped(load, extra, advice):
@@ -129,6 +132,31 @@ def test_a_part_of_the_question_is_never_dropped(load, extra, advice):
         load(row)
     assert advice in str(refusal.value)
     assert load(row, prompt="{Question}") == [Question("1", "Which?", gold=("Rome",))]
+
+
+@pytest.mark.parametrize(
+    ("extra", "columns"),
+    [
+        ({"sol1": "Rome", "sol2": "Oslo", "answer": "Oslo"}, "sol1,sol2"),
+        ({"cities": ["Rome", "Oslo"], "answer": "Oslo"}, "cities"),
+        ({"left": "Rome", "right": "Oslo", "answer": "B"}, "COLUMN"),
+    ],
+)
+def test_options_are_never_dropped(load, extra, columns):
+    """Not even under a prompt of the user's own, unless they say so."""
+    row = {"goal": "Which?", **extra}
+    with pytest.raises(ValueError, match=f"--options '{columns}'.* --options none"):
+        load(row, prompt="{goal}")
+    assert load(row, prompt="{goal}", options=())[0].options == ()
+    [question] = load(row, prompt="{goal}", options=tuple(extra)[:-1])
+    assert (question.options, question.gold) == (("Rome", "Oslo"), ("B",))
+
+
+@pytest.mark.parametrize("key", ["B", "B)7"])
+def test_options_lose_their_own_letters(load, key):
+    """As AQuA has them. Once the options are reordered, they would mislead."""
+    [question] = load({"question": "Which?", "options": ["A)5", "B)7"], "correct": key})
+    assert (question.options, question.gold) == (("5", "7"), ("B",))
 
 
 def test_named_columns(load):

@@ -57,8 +57,12 @@ def unpacked(cell: Any, *, plural: bool = False) -> Any:
             raise ValueError("NumPy cut this list short when it was saved: save Parquet or JSONL")
         with suppress(ValueError, SyntaxError):
             if not between:
-                return [ast.literal_eval(item) for item in _ITEM.findall(text)]
+                return list(map(_literal, _ITEM.findall(text)))
     return re.split(r"\||\n", text) if plural else cell
+
+
+def _literal(item: str) -> Any:
+    return item[1:-1] if item[0] in "'\"" and "\\" not in item else ast.literal_eval(item)
 
 
 def _saved_object(text: str) -> Any:

@@ -22,7 +22,7 @@ class Layout(
         prompt: The question, with ``{column}`` for each column that it holds. ``{{word}}`` stands
             for a word in braces.
         gold: The column of right answers.
-        options: One column that lists the choices, or a column for each.
+        options: One column that lists the choices, or a column for each. Empty means none.
         id: The column of ids.
         columns: The headings of a table that has no header row.
         split: Which split of a saved data set, or which sheet of a workbook.
@@ -30,7 +30,7 @@ class Layout(
 
     prompt: str | None = None
     gold: str | None = None
-    options: tuple[str, ...] = ()
+    options: tuple[str, ...] | None = None
     id: str | None = None
     columns: tuple[str, ...] = ()
     split: str | None = None
@@ -50,7 +50,8 @@ def prompt_columns(layout: Layout) -> list[str]:
 
 def named_columns(layout: Layout) -> list[str]:
     """Every column that the layout says the data set has."""
-    return [*prompt_columns(layout), *layout.options, *filter(None, [layout.gold, layout.id])]
+    others = [*(layout.options or ()), layout.gold, layout.id]
+    return [*prompt_columns(layout), *filter(None, others)]
 
 
 def question_columns(layout: Layout) -> set[str]:

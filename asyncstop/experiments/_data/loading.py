@@ -10,8 +10,9 @@ from asyncstop.experiments._data.adapters import DATASETS, dataset_rows
 from asyncstop.experiments._data.cells import as_text, gold_answers
 from asyncstop.experiments._data.files import read_rows
 from asyncstop.experiments._data.layout import Layout, named_columns, prompt_columns, root
+from asyncstop.experiments._data.left_out import LeftOut
 from asyncstop.experiments._data.options import Options, place_from, read_options, right_letters
-from asyncstop.experiments._data.prompts import LeftOut, read_prompt
+from asyncstop.experiments._data.prompts import read_prompt
 from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._data.rows import DataRow, Rows
 
@@ -26,7 +27,7 @@ def load_questions(
             folder. Or one of ``truthfulqa``, ``mmlu``, ``mmlu:SUBJECT``, ``nq``, ``gsm8k`` and
             ``math500``, which the `datasets` library fetches.
         layout: Which columns to read, where their names do not say.
-        strict: With no prompt in `layout`, refuse to leave out what looks like part of a question.
+        strict: Refuse to leave out what looks like part of a question, unless `layout` says to.
 
     Raises:
         ValueError: A row is wrong, and the message names its line; or a column would be left out.
@@ -39,7 +40,7 @@ def load_questions(
         raise ValueError(f"{source} is not a file, nor one of the data sets {', '.join(DATASETS)}")
     try:
         rows = dataset_rows(str(source), layout.split) if named else read_rows(path, layout)
-        return _questions(rows, layout, LeftOut() if strict and not layout.prompt else None)
+        return _questions(rows, layout, LeftOut(layout) if strict else None)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
 

@@ -1,5 +1,6 @@
 """A row's options, and which of them its answer key names."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
@@ -8,6 +9,8 @@ from typing import Any
 from asyncstop.experiments._data import names
 from asyncstop.experiments._data.cells import as_text, unpacked
 from asyncstop.experiments._data.rows import DataRow
+
+_LETTERED = re.compile(r"\(?([A-Z])[).:]\s*(\S.*)", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +27,11 @@ class Options:
     right: tuple[int, ...] = ()
 
 
-def read_options(row: DataRow, columns: Sequence[str], gold: str | None) -> Options:
+def read_options(row: DataRow, columns: Sequence[str] | None, gold: str | None) -> Options:
     """The options in these `columns`, or else under the usual names. `gold` is the key's column."""
-    if len(columns) > 1:
-        return _spread(row, columns, gold)
-    if column := (columns[0] if columns else row.first(names.OPTIONS)):
+    if columns is not None:
+        return _listed(row.take(columns[0])) if len(columns) == 1 else _spread(row, columns, gold)
+    if column := row.first(names.OPTIONS):
         return _listed(row.take(column))
     if gold and (wrong := sorted(filter(names.DISTRACTOR.fullmatch, row.unread))):
         return _spread(row, [gold, *wrong], gold)
@@ -76,7 +79,12 @@ def _listed(cell: Any) -> Options:
 def _texts(cells: Any) -> tuple[str, ...]:
     if not isinstance(cells, list) or any(isinstance(o, dict | list | None) for o in cells):
         raise ValueError(f"options must be a list of texts, not {cells!r:.80}")
-    return tuple(map(as_text, cells))
+    texts = tuple(map(as_text, cells))
+    # Letters of their own, as in "(A) 21", would contradict ours once the options are reordered.
+    lettered = [match for text in texts if (match := _LETTERED.fullmatch(text))]
+    if "".join(match[1] for match in lettered) == ascii_uppercase[: len(texts)]:
+        return tuple(match[2] for match in lettered)
+    return texts
 
 
 def _marked(marks: Sequence[Any]) -> tuple[int, ...]:
@@ -96,6 +104,8 @@ def _by_label(options: Options, key: str) -> int | None:
 
 
 def _by_text(options: Options, key: str) -> int | None:
+    if key not in options.texts and (lettered := _LETTERED.fullmatch(key)):
+        key = lettered[2]
     for texts, wanted in (
         (options.texts, key),
         ([text.casefold() for text in options.texts], key.casefold()),
