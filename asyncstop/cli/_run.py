@@ -2,17 +2,19 @@
 
 import asyncio
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import click
 import msgspec
 
 from asyncstop import experiments
 from asyncstop.cli._calibrated import calibrated, calibration_option
-from asyncstop.cli._options import Command, endpoint_options, strategy_options
+from asyncstop.cli._options import Command, endpoint_flags, strategy_flags
 from asyncstop.cli._run_display import progress_display, show_first, summarise
 from asyncstop.experiments import Config, Pace
 from asyncstop.strategies import Endpoint, Strategy
+
+_Fields: TypeAlias = dict[str, Any]
 
 _CONFIG = ("repeats", "seed", "limit", "sample", "balance", "record", "share_traces")
 _LAYOUT = ("prompt", "gold", "options", "id", "columns", "split")
@@ -58,9 +60,9 @@ def _names(context: click.Context, option: click.Parameter, text: str | None) ->
 @click.option("--id", metavar="COLUMN", help="The column of ids.")
 @click.option("--columns", metavar="NAME,...", callback=_names, help="For a table with no header.")
 @click.option("--split", metavar="NAME", help="A data set's split, or a workbook's sheet.")
-@endpoint_options
+@endpoint_flags
 @_concurrency_apart
-@strategy_options
+@strategy_flags
 @calibration_option
 @click.option("--repeats", type=int, help="Run each question this many times, with other seeds.")
 @click.option("--seed", type=int, help="For the sample, option order and traces (default 0).")
@@ -103,8 +105,8 @@ def run(
     config: str | None,
     name: str | None,
     preview: bool,
-    endpoint: Endpoint,
-    strategy: Strategy,
+    endpoint: _Fields,
+    strategy: _Fields,
     calibration: str | None,
     cache: str | None,
     no_cache: bool,
@@ -125,18 +127,12 @@ def run(
         limits["concurrency"] = given["streams"]
     changes = {field: given[field] for field in _CONFIG if field in given}
     changes["data"] = {field: given[field] for field in _LAYOUT if field in given}
-    settings = _config(config, endpoint, strategy, changes)
-    if calibration is not None:
-        conditions = {}
-        for own, each in settings.conditions.items():
-            each = calibrated(calibration, settings.endpoint, each)
-            conditions[own if config else each.strategy] = each
-        settings = msgspec.structs.replace(settings, conditions=conditions)
-    if name is not None:
-        if config is not None:
-            raise ValueError("--name is for a condition given by flags; a config names its own")
-        [only] = settings.conditions.values()
-        settings = msgspec.structs.replace(settings, conditions={name: only})
+    if config is None:
+        settings = _from_flags(name, endpoint, strategy, calibration, changes)
+    elif name is None:
+        settings = _from_file(config, endpoint, strategy, calibration, changes)
+    else:
+        raise ValueError("--name is for a condition given by flags; a config names its own")
     if settings.endpoint.mock:
         click.echo("MOCK MODEL: these answers are made up.", err=True)
     with progress_display() as show:
@@ -156,15 +152,32 @@ def run(
     summarise(progress, out)
 
 
-def _config(path: str | None, endpoint: Endpoint, strategy: Strategy, given: Any) -> Config:
-    if path is not None:
-        if endpoint.mock:
-            given["endpoint"] = endpoint
-        elif fields := msgspec.to_builtins(endpoint):  # So that --model alone keeps the server.
-            given["endpoint"] = fields | {"mock": False}
-        return experiments.load_config(path, every=msgspec.to_builtins(strategy), **given)
-    name = strategy.strategy
-    ruled = strategy.preset or strategy.stop or strategy.abstain
-    if given.get("record") and name == "vote" and not ruled:
-        name, strategy = "majority", msgspec.structs.replace(strategy, strategy="majority")
-    return msgspec.convert(given | {"endpoint": endpoint, "conditions": {name: strategy}}, Config)
+def _from_flags(
+    name: str | None, endpoint: _Fields, fields: _Fields, calibration: str | None, changes: _Fields
+) -> Config:
+    """The config of one condition."""
+    is_ruled = fields.keys() & {"preset", "stop", "abstain"}
+    if changes.get("record") and fields.get("strategy", "vote") == "vote" and not is_ruled:
+        fields = fields | {"strategy": "majority"}
+    model, strategy = Endpoint(**endpoint), msgspec.convert(fields, Strategy)
+    if calibration is not None:
+        strategy = calibrated(calibration, model, strategy)
+    conditions = {name or strategy.strategy: strategy}
+    return msgspec.convert(changes | {"endpoint": model, "conditions": conditions}, Config)
+
+
+def _from_file(
+    path: str, endpoint: _Fields, fields: _Fields, calibration: str | None, changes: _Fields
+) -> Config:
+    """The config in a file. Each flag changes one field, except that --mock replaces the model."""
+    model: Endpoint | _Fields = endpoint
+    if endpoint.get("mock"):
+        model = Endpoint(**endpoint)
+    elif endpoint.keys() & {"base_url", "model"}:
+        model = endpoint | {"mock": False}
+    config = experiments.load_config(path, every=fields, endpoint=model, **changes)
+    if calibration is None:
+        return config
+    named = config.conditions.items()
+    conditions = {name: calibrated(calibration, config.endpoint, each) for name, each in named}
+    return msgspec.structs.replace(config, conditions=conditions)

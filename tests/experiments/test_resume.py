@@ -139,6 +139,15 @@ async def test_a_changed_run_is_refused(tmp_path):
     assert {path: path.read_bytes() for path in before} == before
 
 
+async def test_another_route_is_another_server(tmp_path):
+    """A URL's query may choose the deployment, though it is never stored."""
+    async with LoopbackServer(right) as server:
+        blue, green = (Endpoint(base_url=f"{server.url}?pool={n}", model="m") for n in "bg")
+        await run(numbered(1), tmp_path, replace(on(server), endpoint=blue))
+        with pytest.raises(ValueError, match="query"):
+            await run(numbered(2), tmp_path, replace(on(server), endpoint=green))
+
+
 async def test_a_mistyped_model_can_be_put_right(tmp_path):
     """A folder in which nothing has finished takes a new config."""
     async with LoopbackServer(right, model_name="m") as server:

@@ -296,6 +296,23 @@ def test_a_later_version_is_refused(tmp_path):
         list(read_records(tmp_path))
 
 
+async def test_a_flag_overrides_one_field_of_a_config(tmp_path):
+    """The file's model outlives ``--base-url``, and a flag need not make sense by itself."""
+    (file := tmp_path / "q.csv").write_text("text,key\nSay 1.,1\n")
+    (config := tmp_path / "c.toml").write_text(
+        "[endpoint]\nbase_url = 'http://localhost:1'\nmodel = 'kept'\n"
+        "[data]\nprompt = '{text}'\ngold = 'wrong'\n"
+        "[conditions.c]\nstrategy = 'grounded-cosq'\nthreshold = 0.9\nsampling = {top_p = 0.5}\n"
+    )
+    async with LoopbackServer(model=MockModel().chat) as server:
+        arguments = ["run", file, "--out", tmp_path / "out", "--config", config, "--gold", "key"]
+        arguments += ["--base-url", server.url, "--threshold", 0.1, "--max-tokens", 99]
+        assert (await anyio.to_thread.run_sync(invoke, *arguments)).exit_code == 0
+    assert {(r.body["model"], r.body["top_p"]) for r in server.requests} == {("kept", 0.5)}
+    stored = read_config(tmp_path / "out")["conditions"]["c"]
+    assert (stored["threshold"], stored["sampling"]["max_tokens"]) == (0.1, 99)
+
+
 async def test_flags_reach_the_run(tmp_path):
     """``--concurrency`` spans questions, even of one trace, and ``--model`` keeps the server."""
     file = write_numbered(tmp_path / "q.jsonl", 12)

@@ -74,12 +74,14 @@ class StoredConfig(Config, frozen=True, kw_only=True):
 
     Attributes:
         pool: The condition whose traces are in ``pool.jsonl``.
+        route: A hash of what else chooses the server, such as its URL's query. None in version 1.
         defaults: For each condition, what a setting that is left unset meant when it began. So
             the same command resumes it, whatever the defaults have become.
         wording: For each condition, a hash of the text that surrounds every question.
     """
 
     pool: str | None = None
+    route: str | None = None
     defaults: dict[str, dict[str, Any]] = {}
     wording: dict[str, str] = {}
 

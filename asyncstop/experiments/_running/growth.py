@@ -39,6 +39,8 @@ def differences(
     found = list(_changes("", old, new))
     for name in ("model", "revision", "endpoint") if not found else ():
         found += _changes(name, getattr(earlier.manifest, name), getattr(manifest, name))
+    if earlier.config.route not in (None, config.route):
+        found.append("the query of the server's URL has changed")
     for name in sorted(earlier.finished & config.conditions.keys()):
         found += _condition_changes(name, earlier.config, config)
     return found or _question_changes(earlier.asked, questions)
@@ -59,7 +61,7 @@ def grown(earlier: StoredConfig, config: StoredConfig) -> StoredConfig:
 
 
 def _fixed(config: StoredConfig) -> dict[str, Any]:
-    endpoint = {k: v for k, v in asdict(config.endpoint).items() if k != "api_key_env"}
+    endpoint = asdict(config.endpoint) | {"api_key_env": None, "api": config.endpoint.api or "chat"}
     return {"endpoint": endpoint, "seed": config.seed, "balance": config.balance}
 
 

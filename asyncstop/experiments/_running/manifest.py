@@ -36,13 +36,14 @@ def stored_config(workload: Workload, question: Question, model: Model) -> Store
         name: _with_sampling(name, strategy, question, model)
         for name, strategy in config.conditions.items()
     }
+    identity = describe(model(question.text)).identity or {}
     if endpoint.base_url:
-        url = (describe(model(question.text)).identity or {})["endpoint"]
-        public = re.sub("/(chat/completions|responses|messages)$", "", url)
+        public = re.sub("/(chat/completions|responses|messages)$", "", identity["endpoint"])
         endpoint = replace(endpoint, base_url=public)
     return StoredConfig(
         **asdict(replace(config, endpoint=endpoint, conditions=conditions)),
         pool=workload.recorded,
+        route=_hash([identity.get("route")]),
         defaults=workload.defaults,
         wording={name: _hash(_prompts(each, _STAND_INS)) for name, each in conditions.items()},
     )

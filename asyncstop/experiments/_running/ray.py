@@ -59,15 +59,15 @@ async def cluster(
             stack.callback(ray.kill, actor)
             return actor
 
-        shelf = None
+        store = None
         if cache is not None:
             node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
-            shelf = start(_CacheActor, cache, num_cpus=0, scheduling_strategy=node, **_RESTARTS)
+            store = start(_CacheActor, cache, num_cpus=0, scheduling_strategy=node, **_RESTARTS)
         count, needs = _placement(workload.config, count)
         # A restarted worker would forget what it had spent.
         options = needs | (_RESTARTS if pace.max_spend is None else {})
         yield [
-            _RemoteWorker(start(_WorkerActor, workload, share, shelf, **options), share)
+            _RemoteWorker(start(_WorkerActor, workload, share, store, **options), share)
             for share in _shares(pace, count)
         ]
 
@@ -133,9 +133,9 @@ class _RemoteWorker:
 class _WorkerActor:
     """A `Worker` with a `Batch` of its own, which takes the questions sent to it as it has room."""
 
-    def __init__(self, workload: Workload, pace: Pace, shelf: Any) -> None:
+    def __init__(self, workload: Workload, pace: Pace, store: Any) -> None:
         self._worker = Worker(workload, pace)
-        self._worker.shelf = shelf and _RemoteShelf(shelf)
+        self._worker.store = store and _RemoteStore(store)
         self._post, self._inbox = anyio.create_memory_object_stream[BatchItem](math.inf)
         self._serving: asyncio.Future[None] | None = None
 
@@ -162,7 +162,7 @@ class _WorkerActor:
                 pass
 
 
-class _RemoteShelf:
+class _RemoteStore:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
 
