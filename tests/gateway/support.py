@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import aiohttp
+import pytest
 from openai import AsyncOpenAI
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -25,6 +26,7 @@ WEATHER = {
     },
 }
 SEED = 7
+UPSTREAM_APIS = ("chat", "responses", "messages")
 
 
 def in_launch_order(*replies):
@@ -79,18 +81,51 @@ class Stack:
         return samples((await self.send("GET", "/metrics")).text)
 
     def openai(self, api_key="unused"):
-        return AsyncOpenAI(base_url=self.gateway.url, api_key=api_key, max_retries=0)
+        return openai_client(self.gateway.url, api_key)
+
+    def anthropic(self, api_key="unused"):
+        return anthropic_client(self.gateway.url, api_key)
+
+
+def openai_client(url, api_key="unused"):
+    """The official client, checking every response against its own types."""
+    strict = {"max_retries": 0, "_strict_response_validation": True}
+    return AsyncOpenAI(base_url=url, api_key=api_key, **strict)
+
+
+def anthropic_client(url, api_key="unused"):
+    """Likewise."""
+    strict = {"max_retries": 0, "_strict_response_validation": True}
+    anthropic = pytest.importorskip("anthropic")
+    return anthropic.AsyncAnthropic(base_url=url.removesuffix("/v1"), api_key=api_key, **strict)
+
+
+async def run_agent(client, agent, question, *, streamed):
+    """Run an agent of OpenAI's Agents SDK on its defaults, except that it sends no traces."""
+    import agents
+
+    provider = agents.OpenAIProvider(openai_client=client)
+    config = agents.RunConfig(model_provider=provider, tracing_disabled=True)
+    if not streamed:
+        return await agents.Runner.run(agent, question, run_config=config)
+    result = agents.Runner.run_streamed(agent, question, run_config=config)
+    async for _ in result.stream_events():
+        pass
+    return result
 
 
 @asynccontextmanager
-async def stack(reply="Six sevens. Answer: 42", *, limits=None, **options):
+async def stack(reply="Six sevens. Answer: 42", *, limits=None, api="chat", server=(), **options):
+    """`api` is the format that the upstream is asked in, and `server` has its other options."""
     async with (
-        LoopbackServer(reply, api_key=UPSTREAM_KEY, model_name="real") as upstream,
+        LoopbackServer(
+            reply, api_key=UPSTREAM_KEY, **{"model_name": "real", **dict(server)}
+        ) as upstream,
         OpenAICompatible(
-            upstream.url, model="real", api_key=UPSTREAM_KEY, retries=0, limits=limits
+            upstream.url, model="real", api=api, api_key=UPSTREAM_KEY, retries=0, limits=limits
         ) as llm,
-        aiohttp.ClientSession() as http,
-        Gateway(llm.chat, name="real", **options) as gateway,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
+        Gateway(llm.chat, name="real", embeddings=llm.embeddings, **options) as gateway,
     ):
         yield Stack(upstream, gateway, http)
 
@@ -103,7 +138,10 @@ async def serve(*flags):
         stderr=asyncio.subprocess.PIPE,
     )
     try:
-        yield process, (await process.stderr.readline()).decode().split()[-1]
+        while (line := await process.stderr.readline()).startswith(b"MOCK"):
+            pass
+        assert line.startswith(b"Serving"), line + await process.stderr.read()
+        yield process, line.decode().split()[-1]
     finally:
         if process.returncode is None:
             process.kill()
