@@ -55,6 +55,9 @@ def _prices(
     multiple=True,
     help="A tool's argument or a JSON field that need not agree, such as search.query.",
 )
+@click.option(
+    "--exact", metavar="FIELD", multiple=True, help="One that must agree, though it is free text."
+)
 @_option("temperature", float, "Vote at this temperature when a request asks for 0.")
 @_option("max_requests", int, "The most requests in progress; one more gets a 429.")
 @_option("max_streams", int, "The most upstream streams open at once, over all requests.")

@@ -40,16 +40,18 @@ class Exchange:
     async def answer(self, chat: Chat, encoder: Encoder) -> web.StreamResponse:
         """Send the reply to `chat`, asking again without any hint that the upstream refuses."""
         # What was refused is not remembered, or one client's bad value would cost all the others.
-        required = {"messages", *chat.settings} - (hints := _hints.hints_in(chat))
-        offer = OptionalFields(self._upstream.name).offer(hints, required)
+        hints = dict.fromkeys(_hints.hints_in(chat))
+        offer = OptionalFields(self._upstream.name).offer({"messages", *chat.settings} - set(hints))
         while True:
+            refused = hints.keys() - offer.keep(hints)
             try:
-                return await self._answer(chat, encoder)
+                return await self._answer(
+                    _hints.without(chat, refused) if refused else chat, encoder
+                )
             except (AsyncstopError, ApiError) as error:
                 refusal = AsyncstopError(str(error), status=error.status)
                 if self._has_output or not offer.withdraw(refusal):
                     raise
-            chat, hints = _hints.without(chat, hints - offer.names), set(offer.names)
 
     async def forward(self, source: Source) -> web.StreamResponse:
         """Send the bytes that `source` has as its chunks' payloads."""

@@ -37,6 +37,9 @@ class ServedModel:
         limits: The `Limits` that the model's backend has, if those are to do the queueing in
             place of `max_streams`. Give them ``take_turns=True``, so that no request waits for
             the whole of an older one's vote.
+
+    Raises:
+        ValueError: A setting could never work.
     """
 
     model: Model
@@ -51,6 +54,7 @@ class ServedModel:
         _checks.function("model", self.model)
         _checks.whole("max_requests", self.max_requests)
         _checks.whole("max_streams", self.max_streams)
+        Planner(self.model, self.rules or Rules(), self.temperature)
 
 
 class Upstream:

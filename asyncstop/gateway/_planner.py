@@ -22,7 +22,7 @@ CAPS = ("max_traces", "concurrency", "deadline", "token_budget")
 # Every stop rule is asked about each pending trace after each vote, on the loop that all share.
 MAX_JOINED_RULES = 4
 MAX_RULE_LENGTH = 200
-MAX_IGNORED = 100
+MAX_FIELDS = 100
 
 REQUEST_EXTRACTORS = ("final", "json", "math", "number", "text")
 """A request may name one of these, but not its arguments, which could make it costly."""
@@ -90,8 +90,8 @@ class Planner:
                     raise ValueError(f"{name} may be at most {MAX_RULE_LENGTH} characters long")
         if rules.stop and rules.stop.count("|") + rules.stop.count("&") >= MAX_JOINED_RULES:
             raise ValueError(f"stop may join at most {MAX_JOINED_RULES} rules")
-        if len(rules.ignore or ()) > MAX_IGNORED:
-            raise ValueError(f"ignore may name at most {MAX_IGNORED} fields")
+        if len(rules.ignore or ()) + len(rules.exact or ()) > MAX_FIELDS:
+            raise ValueError(f"ignore and exact may name at most {MAX_FIELDS} fields")
         if rules.extract is not None:
             _checks.one_of("extract", rules.extract.strip().lower(), REQUEST_EXTRACTORS)
         chosen = rules.arguments()  # Caps are checked on these, since a preset sets some too.

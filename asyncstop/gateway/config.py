@@ -49,6 +49,14 @@ def configure(settings: Mapping[str, Any]) -> Configured:
         ValueError: A setting is unknown or wrong.
     """
     rest = dict(settings)
+    if "api_key" in rest:
+        raise ValueError("keep the key in an environment variable, and name that in api_key_env")
+    for name, value in rest.items():
+        if isinstance(value, dict):  # TOML splits [models.gpt-4.1] at its dot.
+            raise ValueError(
+                f"{name!r} is a table, but a model's settings are plain keys, and a name with a "
+                'dot in it needs quotes, as in [models."gpt-4.1"]'
+            )
 
     def take(shape: type[msgspec.Struct]) -> dict[str, Any]:
         return {name: rest.pop(name) for name in shape.__struct_fields__ if name in rest}
@@ -67,7 +75,7 @@ def configure(settings: Mapping[str, Any]) -> Configured:
     )
     backend = endpoint.open(limits)
     if isinstance(backend, OpenAICompatible):
-        model, embeddings = backend.chat, None
+        model, embeddings = backend.chat, backend.embeddings
     else:
         model, embeddings = limited(backend.chat, limits, retries=0), None
     served = ServedModel(
@@ -87,6 +95,8 @@ def load_config(path: str | PathLike[str]) -> tuple[dict[str, Configured], str |
         file = msgspec.convert(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")), _File)
         if not file.models:
             raise ValueError("it has no [models.NAME] table")
+        if file.fallback is not None:
+            _checks.one_of("fallback", file.fallback, file.models)
         for name, own in file.models.items():
             place, settings = f"model {name!r}: ", file.defaults | own
             if not settings.get("mock"):

@@ -7,7 +7,8 @@ import re
 import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self, final
 
 import aiohttp
@@ -23,16 +24,17 @@ from asyncstop._wire.faults import TransientError, header_secrets, quote, status
 from asyncstop._wire.messages.client import MESSAGES
 from asyncstop._wire.responses.client import RESPONSES
 from asyncstop.backends._flow.limits import Limits, positive
-from asyncstop.backends._flow.retry import RETRIES
+from asyncstop.backends._flow.retry import RETRIES, govern
 from asyncstop.backends._transport.address import NO_KEY_SENT, key_for, parse_url, route_of
 from asyncstop.backends._transport.backend import EOF_TIMEOUT, USAGE_TIMEOUT, OpenAIBackend
 from asyncstop.backends._transport.providers import ANTHROPIC, provider_at
-from asyncstop.backends._transport.requests import Call
+from asyncstop.backends._transport.requests import Call, Prompt, describe_request
 from asyncstop.backends._transport.timeouts import Progress, Watch
 from asyncstop.errors import AsyncstopError, SetupError, TraceError
-from asyncstop.sources import Chunk
+from asyncstop.sources import Chunk, DescribedSource, Profile, TraceRequest
 
 _APIS = {"chat": CHAT, "responses": RESPONSES, "messages": MESSAGES}
+_PROMPT_TOKENS = re.compile(rb'"prompt_tokens":\s*(\d{1,12})\D')
 _ABOUT_KEY = re.compile("api.?key|authori[sz]ation|authentic", re.IGNORECASE)
 _SLICE = 2**16
 
@@ -124,6 +126,29 @@ class OpenAICompatible(OpenAIBackend):
 
     async def __aexit__(self, *exception: object) -> None:
         await self._leave_pool()
+
+    def embeddings(self, *, model: str | None = None, **fields: Any) -> DescribedSource:
+        """One request for embeddings, under this backend's limits, for a `Gateway` to pass on.
+
+        Its chunks' payloads are the bytes of the response, as the server sent them.
+        """
+        call = Call("embeddings", Prompt(fields), {"model": model or self.model}, {})
+        info = replace(describe_request(self._endpoint, fields), profile=Profile())
+        source = DescribedSource(partial(self._pass_through, call), info)
+        return govern(source, self.limits, self._retries)
+
+    async def _pass_through(self, call: Call, request: TraceRequest) -> AsyncGenerator[Chunk]:
+        async with self._post(call) as (content, watch):
+            try:
+                async for data in content.iter_any():
+                    counted = _PROMPT_TOKENS.search(data)
+                    watch.since = math.inf
+                    yield Chunk(
+                        tokens=0, prompt_tokens=int(counted[1]) if counted else None, payload=data
+                    )
+                    watch.tokens_arrived()
+            except (aiohttp.ClientError, OSError) as error:
+                raise TraceError(f"The response broke: {quote(error, self._secrets)}") from None
 
     def _join_pool(self) -> _Pool:
         """This event loop's connections, which last as long as a block or a trace uses them."""
