@@ -5,6 +5,7 @@ from asyncstop.strategies._defaults import VERSION_1_DEFAULTS as VERSION_1_DEFAU
 from asyncstop.strategies._defaults import resolved as resolved
 from asyncstop.strategies._defaults import votes as votes
 from asyncstop.strategies._endpoint import Endpoint
+from asyncstop.strategies._names import NAMED as NAMED
 from asyncstop.strategies._rules import Rules, TurnRules
 from asyncstop.strategies._strategy import STRATEGIES, Strategy
 

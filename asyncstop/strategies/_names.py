@@ -55,6 +55,15 @@ PRESETS: Table = {
     "deepconf-high": presets.deepconf_high,
     "small-budget": presets.small_budget,
 }
+NAMED: Mapping[str, Table] = {
+    "stop": STOPS,
+    "prune": PRUNES,
+    "vote": VOTES,
+    "abstain": ABSTAINS,
+    "extract": EXTRACTORS,
+    "preset": PRESETS,
+}
+"""What each field of a `Strategy` that takes a name may be set to."""
 
 
 def build(what: str, spec: str, table: Table) -> Any:

@@ -206,7 +206,7 @@ def invoke(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
-@pytest.mark.parametrize(("name", "count"), [("compare", 20), ("small_model", 8)])
+@pytest.mark.parametrize(("name", "count"), [("compare", 24), ("small_model", 8)])
 def test_the_example_configs(tmp_path, name, count):
     """They run on the mock, which is labelled, and a second call has nothing to do."""
     arguments = ["run", EXAMPLES / "questions.csv", "--config", EXAMPLES / f"{name}.toml"]

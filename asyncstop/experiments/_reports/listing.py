@@ -10,7 +10,7 @@ from pathlib import Path
 from asyncstop.experiments._data.adapters import DATASETS
 from asyncstop.experiments._reports.study import Location
 from asyncstop.experiments._running.store import CONFIG, MANIFEST, read_manifest, read_records
-from asyncstop.strategies import STRATEGIES, _names
+from asyncstop.strategies import NAMED, STRATEGIES
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,17 +35,9 @@ class RunSummary:
 
 def catalogue() -> dict[str, dict[str, str]]:
     """The names that each flag takes, each with what it does or takes, and the named data sets."""
-    rules = {
-        "stop": _names.STOPS,
-        "prune": _names.PRUNES,
-        "vote": _names.VOTES,
-        "abstain": _names.ABSTAINS,
-        "extract": _names.EXTRACTORS,
-        "preset": _names.PRESETS,
-    }
     return {
         "strategy": dict(STRATEGIES),
-        **{flag: {name: _about(table[name]) for name in table} for flag, table in rules.items()},
+        **{flag: {name: _about(table[name]) for name in table} for flag, table in NAMED.items()},
         "data": {name: f"{hub}, {split} split" for name, (hub, _, split) in DATASETS.items()},
     }
 

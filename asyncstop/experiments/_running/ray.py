@@ -135,7 +135,7 @@ class _WorkerActor:
 
     def __init__(self, workload: Workload, pace: Pace, store: Any) -> None:
         self._worker = Worker(workload, pace)
-        self._worker.store = store and _RemoteStore(store)
+        self._worker.cache = store and _RemoteStore(store)
         self._post, self._inbox = anyio.create_memory_object_stream[BatchItem](math.inf)
         self._serving: asyncio.Future[None] | None = None
 

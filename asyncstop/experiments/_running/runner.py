@@ -99,7 +99,7 @@ async def run(
         cache_path = None
         if cache is not False:
             cache_path = folder.path / CACHE if cache is True else Path(cache)
-            worker.store = stack.enter_context(Cache(cache_path))
+            worker.cache = stack.enter_context(Cache(cache_path))
         workers: Sequence[Answerer]
         if ray is None:
             workers = [await stack.enter_async_context(worker)]

@@ -57,12 +57,12 @@ class Worker(anyio.AsyncContextManagerMixin):
 
     Attributes:
         model: The user's `model` or else the config's, under the limits.
-        store: Where traces are cached, if anywhere.
+        cache: Where traces are cached, if anywhere.
     """
 
     def __init__(self, workload: Workload, pace: Pace, model: Model | None = None) -> None:
         self.at_once = pace.questions
-        self.store: TraceStore | None = None
+        self.cache: TraceStore | None = None
         self._workload = workload
         endpoint, limits = workload.config.endpoint, pace.limits()
         self._backend = None
@@ -125,7 +125,7 @@ class Worker(anyio.AsyncContextManagerMixin):
     def _logprobs_for(self, condition: str) -> int:
         """Conditions that share traces ask for the logprobs that any of them needs."""
         apart = self._workload.apart
-        if self._logprobs[condition] or self.store is None or condition in apart:
+        if self._logprobs[condition] or self.cache is None or condition in apart:
             return self._logprobs[condition]
         return max(k for name, k in self._logprobs.items() if name not in apart)
 
@@ -138,9 +138,9 @@ class Worker(anyio.AsyncContextManagerMixin):
         def kept_apart(*args: Any, **settings: Any) -> Source:
             return wrap_each(self.model(*args, **settings), own)
 
-        if self.store is None:
+        if self.cache is None:
             return self.model
-        return cached(kept_apart if condition in self._workload.apart else self.model, self.store)
+        return cached(kept_apart if condition in self._workload.apart else self.model, self.cache)
 
 
 def _logprobs(strategy: Strategy) -> int:
