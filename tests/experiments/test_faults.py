@@ -1,6 +1,7 @@
 """Broken traces in a data set run: asked again, lost, or the end of their question."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -51,7 +52,7 @@ async def test_a_lasting_fault_is_a_lost_trace(tmp_path, fault, tries):
 
 @pytest.mark.parametrize("fault", [BREAK, Reply("The prompt exceeds the context", status=400)])
 async def test_a_question_with_no_reply_fails_until_it_has_one(tmp_path, fault):
-    """It does not hold up the others, and the next call asks it again."""
+    """It does not hold up the others, and the next call asks it again, corrected if need be."""
     failing = True
 
     def reply(request):
@@ -62,8 +63,9 @@ async def test_a_question_with_no_reply_fails_until_it_has_one(tmp_path, fault):
         assert progress.outcomes == {"c": {"correct": 2, "failed": 1}}
         *_, failed = read_records(tmp_path)
         assert (failed.id, failed.outcome, failed.answer) == ("q1", "failed", None)
-        failing = False
-        assert (await run(numbered(3), tmp_path, on(server))).outcomes == {"c": {"correct": 3}}
+        failing, questions = False, numbered(3)
+        questions[1] = replace(questions[1], text="Say 1, briefly.")
+        assert (await run(questions, tmp_path, on(server))).outcomes == {"c": {"correct": 3}}
     assert [record.outcome for record in read_records(tmp_path)] == ["correct"] * 3
 
 

@@ -79,7 +79,7 @@ def test_a_half_finished_run_of_version_1(tmp_path):
     stops = {name: strategy.stop for name, strategy in read_run(out).conditions.items()}
     assert stops == {"vote": "adaptive", "cosq": None, "new": DEFAULTS["stop"]}
     assert read_config(out)["conditions"]["vote"]["schedule"] == "balanced"
-    assert read_manifest(out).created == read_manifest(SAMPLE / "run").created
+    assert read_manifest(out).versions == read_manifest(SAMPLE / "run").versions
     assert "stop was 'adaptive', and is now 'esc'" in command(*same, "--stop", "esc").stderr
 
 

@@ -12,8 +12,11 @@ def cautions(study: Study) -> list[str]:
     found = []
     if any(manifest.mock for manifest in study.manifests.values()):
         found.append("MOCK MODEL: these answers are made up.")
-    if missing := sum(condition.missing for condition in study.conditions.values()):
-        found.append(f"The run is incomplete: {missing:,} results are still to come.")
+    if missing := {label: c.missing for label, c in study.conditions.items() if c.missing}:
+        found.append(
+            f"The run is incomplete: {sum(missing.values()):,} results are still to come, under "
+            f"{', '.join(map(repr, missing))}."
+        )
     for label, condition in study.conditions.items():
         found += (f"In {label!r}, {caution}" for caution in _about(condition))
     if any(each.estimated_tokens for c in study.conditions.values() for each in c.fairly_costed):

@@ -136,6 +136,7 @@ def provenance(study: Study) -> list[Table]:
         git = manifest.git or {}
         facts = {
             "Started": manifest.created,
+            "Extended": ", ".join(each["created"] for each in manifest.extended),
             "Data": manifest.data,
             "Questions": f"{manifest.questions:,}",
             "Repeats": manifest.repeats,

@@ -15,7 +15,7 @@ from asyncstop.errors import SetupError
 from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._running import store
 from asyncstop.experiments._running.config import StoredConfig
-from asyncstop.experiments._running.growth import EarlierRun
+from asyncstop.experiments._running.growth import EarlierRun, grown_manifest
 from asyncstop.experiments._running.store import (
     CONFIG,
     FAILURES,
@@ -104,9 +104,10 @@ class RunFolder:
             earlier.config,
             earlier.manifest.hashes,
         ):
-            created = (earlier.manifest if earlier else manifest).created
+            if earlier is not None:
+                manifest = grown_manifest(earlier.manifest, manifest)
             # The manifest goes first, since it is what marks the folder as ours.
-            _replace(self.path / MANIFEST, replace(manifest, created=created))
+            _replace(self.path / MANIFEST, manifest)
             _replace(self.path / CONFIG, _in_full(config))
         (self.path / RECORDS).touch()
         for name, size in self._whole_bytes.items():
@@ -173,7 +174,8 @@ class RunFolder:
             record=config.pool in finished,
             pool=config.pool if config.pool in finished else None,
         )
-        self.earlier = EarlierRun(config, manifest, asked, finished)
+        only_failed = frozenset(asked.keys() - {id for id, _, _ in self.finished})
+        self.earlier = EarlierRun(config, manifest, asked, finished, only_failed)
         if (pool := self.path / POOL).exists():
             pooled = sum(condition == config.pool for _, condition, _ in self.finished)
             with pool.open("rb") as lines:

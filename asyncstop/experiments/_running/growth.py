@@ -23,12 +23,14 @@ class EarlierRun:
     Attributes:
         asked: Each question that has a record, as it was shown.
         finished: The conditions under which a question has finished.
+        only_failed: The ids of the questions that have never finished, which may be corrected.
     """
 
     config: StoredConfig
     manifest: Manifest
     asked: Mapping[str, Question]
     finished: frozenset[str]
+    only_failed: frozenset[str]
 
 
 def differences(
@@ -43,7 +45,7 @@ def differences(
         found.append("the query of the server's URL has changed")
     for name in sorted(earlier.finished & config.conditions.keys()):
         found += _condition_changes(name, earlier.config, config)
-    return found or _question_changes(earlier.asked, questions)
+    return found or _question_changes(earlier, questions)
 
 
 def grown(earlier: StoredConfig, config: StoredConfig) -> StoredConfig:
@@ -58,6 +60,14 @@ def grown(earlier: StoredConfig, config: StoredConfig) -> StoredConfig:
         repeats=max(earlier.repeats, config.repeats),
         record=earlier.record or config.record,
     )
+
+
+def grown_manifest(earlier: Manifest, manifest: Manifest) -> Manifest:
+    """`manifest`, which still says when and with what the earlier run began."""
+    origin = ("created", "versions", "git")
+    extension = {name: getattr(manifest, name) for name in origin}
+    kept = {name: getattr(earlier, name) for name in origin}
+    return replace(manifest, **kept, extended=(*earlier.extended, extension))
 
 
 def _fixed(config: StoredConfig) -> dict[str, Any]:
@@ -78,14 +88,14 @@ def _condition_changes(name: str, earlier: StoredConfig, config: StoredConfig) -
     return [f"this release words the prompts of {name!r} differently"] * is_reworded
 
 
-def _question_changes(asked: Mapping[str, Question], questions: Sequence[Question]) -> list[str]:
+def _question_changes(earlier: EarlierRun, questions: Sequence[Question]) -> list[str]:
     now = {question.id: question for question in questions}
-    if gone := [id for id in asked if id not in now]:
+    if gone := [id for id in earlier.asked if id not in now]:
         return [f"{len(gone):,} of its questions would be left out, such as {gone[0]!r}"]
-    for id, question in asked.items():
+    for id, question in earlier.asked.items():
         old, new = as_data(question), as_data(now[id])
         for part in ("text", "history", "options", "gold"):
-            if old[part] != new[part]:
+            if old[part] != new[part] and id not in earlier.only_failed:
                 return list(_changes(f"the {part} of question {id!r}", old[part], new[part]))
     return []
 

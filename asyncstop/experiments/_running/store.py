@@ -150,6 +150,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         versions: Of Python, asyncstop and the packages that shape its results.
         git: The ``commit`` of the working folder's repository and whether it was ``dirty``.
         hashes: SHA-256 of the ``ids``, ``prompts``, ``options`` in their order, and ``gold``.
+        extended: The ``created``, ``versions`` and ``git`` of each later call that added to it.
     """
 
     version: int = VERSION
@@ -166,6 +167,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     versions: dict[str, str] = {}
     git: dict[str, Any] | None = None
     hashes: dict[str, str] = {}
+    extended: tuple[dict[str, Any], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
