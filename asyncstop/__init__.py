@@ -4,9 +4,23 @@ from asyncstop import events, presets
 from asyncstop._voting.rejudging import rejudge
 from asyncstop.batch import Batch
 from asyncstop.controller import Cascade, Controller
-from asyncstop.errors import AllTracesFailed, AsyncstopError, LogprobsError, SetupError, TraceError
+from asyncstop.errors import (
+    AllTracesFailed,
+    AsyncstopError,
+    LogprobsError,
+    SetupError,
+    TraceError,
+    Unreachable,
+)
 from asyncstop.results import Reason, Result, Snapshot, Status, Trace
-from asyncstop.rules import ESC, Abstain, AdaptiveConsistency, DeepConf, PerField
+from asyncstop.rules import (
+    ESC,
+    Abstain,
+    AdaptiveConsistency,
+    DeepConf,
+    DiminishingReturns,
+    PerField,
+)
 from asyncstop.sources import Chunk, Ensemble, TraceRequest
 
 __all__ = [
@@ -20,6 +34,7 @@ __all__ = [
     "Chunk",
     "Controller",
     "DeepConf",
+    "DiminishingReturns",
     "Ensemble",
     "LogprobsError",
     "PerField",
@@ -31,6 +46,7 @@ __all__ = [
     "Trace",
     "TraceError",
     "TraceRequest",
+    "Unreachable",
     "events",
     "presets",
     "rejudge",

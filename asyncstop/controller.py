@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import Any, final
 
 from asyncstop._voting.cascade import Cascading
-from asyncstop._voting.schedule import Schedule
-from asyncstop._voting.settings import Order, VoteSettings
+from asyncstop._voting.settings import Order, Schedule, VoteSettings
 from asyncstop._voting.voting import Voting
 from asyncstop.driver import Run
 from asyncstop.rules import Abstain, DeepConf, PerField, StopRule, Vote

@@ -4,6 +4,7 @@
 
     AsyncstopError
     ├── SetupError          no trace can succeed until a setting changes; ends the run at once
+    │   ├── Unreachable     nothing answers at the server's address
     │   └── LogprobsError   a rule needs logprobs that the source does not give
     ├── TraceError          one trace failed; the run carries on without it
     └── AllTracesFailed     nothing but failures; the first is the ``__cause__``
@@ -30,6 +31,20 @@ class SetupError(AsyncstopError):
 
     A source raises this to end the whole run, where any other exception fails one trace.
     """
+
+    @property
+    def is_outage(self) -> bool:
+        """Whether the settings may be right, and the model is down or out of quota.
+
+        A `Cascade` or an `Ensemble` then carries on with its other models.
+        """
+        return self.status is not None and (self.status in (402, 429) or self.status >= 500)
+
+
+class Unreachable(SetupError):
+    """Nothing answers at the server's address."""
+
+    is_outage = True
 
 
 class LogprobsError(SetupError):

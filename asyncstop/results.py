@@ -38,6 +38,12 @@ class Reason(StrEnum):
 
     DECIDED = "decided"
     """The stop rule holds."""
+    FUTILE = "futile"
+    """More votes would not help: the leaders are about level, or hardly any replies agree."""
+    LOST = "lost"
+    """The stop rule holds, but more traces were lost than voted for the leader."""
+    COPIES = "copies"
+    """The replies are copies of one another, so their agreement means nothing."""
     SETTLED = "settled"
     """The stop rule does not hold, but the remaining traces could not change the answer."""
     EXHAUSTED = "exhausted"
@@ -94,7 +100,8 @@ class Trace:
         tokens: Output tokens received. A server may have made more before it saw the close.
         text: The reply, without separately streamed reasoning.
         reasoning: The reasoning, where the server streams it apart.
-        prompt_tokens: The size of its prompt; 0 if it was never sent or the size is unknown.
+        prompt_tokens: The size of its prompt; 0 if it was never sent or the size is unknown. Of
+            traces that shared a request, the first is charged for the prompt.
         prompt_estimated: Whether the server never gave `prompt_tokens` for this trace.
         voted: Whether its answer is in the tally.
         key: What its answer is counted as.
@@ -103,11 +110,15 @@ class Trace:
         cut_at: For a dropped trace, the index of the scored token that ended the low window.
         seed: The sampling seed that it was given.
         model: The model's name, if the source gave one.
-        role: What it was for: ``"sample"`` in a vote, or a stage of CoSQ.
+        role: What it was for: ``"sample"`` in a vote, ``"judge"``, or a stage of CoSQ.
         cached: Whether it came from a cache.
         finish_reason: The server's own word for how it ended.
         error: Why it failed.
         payload: The last payload among its chunks.
+        tokens_estimated: Whether `tokens` is our own count, with no word from the server. That
+            is usual for a cancelled trace, because servers count at the end.
+        cache_read_tokens: How many of `prompt_tokens` the provider read from its prompt cache.
+        cost: What it cost, if its backend has prices.
     """
 
     index: int
@@ -130,6 +141,9 @@ class Trace:
     finish_reason: str | None = field(default=None, repr=False)
     error: Exception | None = field(default=None, repr=False)
     payload: Any = field(default=None, repr=False)
+    tokens_estimated: bool = field(default=False, repr=False)
+    cache_read_tokens: int = field(default=0, repr=False)
+    cost: float | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,11 +166,12 @@ class FieldResult:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Traces started, and their prompt and output tokens."""
+    """Traces started, their prompt and output tokens, and the prompt tokens that were cached."""
 
     traces: int
     prompt_tokens: int
     tokens: int
+    cache_read_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -165,13 +180,17 @@ class Result:
 
     Attributes:
         answer: The winner as `extract` gave it; None if there is none or it was withheld.
-        decided: Whether the stop rule holds on the votes counted.
-        agreement: The winner's share of the vote's weight; for `PerField`, the lowest field's.
-            It is not the chance of being right.
+        decided: Whether the stop rule holds on the votes counted, the `lost` traces do not
+            outnumber the winner's votes, and the replies are not copies.
+        agreement: The winner's share of the traces read, by weight if votes have weights. Lost
+            traces count against it; dropped and cancelled ones are left out. For `PerField` it is
+            the lowest field's. It is not the chance of being right.
         abstained: Whether the answer was withheld.
         reason: Why the run stopped.
         detail: In words: why there is no answer, or what is unusual about it.
         tally: Each answer counted, the winner first.
+        lost: How many of the traces read cast no vote, because they failed, were truncated,
+            declined to answer or could not be read. `detail` says which.
         winner: The first trace that gave the leading answer, even if that was withheld.
         traces: Every trace that was started, in launch order.
         fields: For `PerField`, the vote on each field, by dotted path.
@@ -188,6 +207,7 @@ class Result:
     reason: Reason
     detail: str = ""
     tally: tuple[Candidate, ...] = ()
+    lost: int = field(default=0, repr=False)
     winner: Trace | None = field(default=None, repr=False)
     traces: tuple[Trace, ...] = field(default=(), repr=False)
     fields: Mapping[str, FieldResult] = field(default_factory=dict, repr=False)
@@ -212,13 +232,24 @@ class Result:
         return sum(trace.prompt_tokens for trace in self.traces)
 
     @property
+    def cost(self) -> float | None:
+        """What all traces cost; None unless every backend that was used has prices."""
+        costs = [trace.cost for trace in self.traces if trace.cost is not None]
+        return sum(costs) if costs and len(costs) == len(self.traces) else None
+
+    @property
     def usage(self) -> dict[str | None, Usage]:
-        """The cost by model name."""
+        """The tokens used, by model name."""
         by_model: dict[str | None, list[Trace]] = {}
         for trace in self.traces:
             by_model.setdefault(trace.model, []).append(trace)
         return {
-            model: Usage(len(own), sum(t.prompt_tokens for t in own), sum(t.tokens for t in own))
+            model: Usage(
+                len(own),
+                sum(trace.prompt_tokens for trace in own),
+                sum(trace.tokens for trace in own),
+                sum(trace.cache_read_tokens for trace in own),
+            )
             for model, own in by_model.items()
         }
 

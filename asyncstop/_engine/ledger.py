@@ -2,10 +2,11 @@
 
 A trace's life, for every policy:
 
-1. `Ledger.launch` records it and has the port open its stream.
+1. `Ledger.add` records it, and `Ledger.send` has the port open a call for it and any siblings.
 2. The port passes on each chunk (`receive`), and reports when the stream is shut (`closed`).
-3. The policy calls `end` with its final status. If the stream is still open, the port closes it,
-   and `closed` follows later; chunks that arrive meanwhile are ignored.
+   A sibling that the call did not answer is left unsent, for the policy to send again or not.
+3. The policy calls `end` with its final status. Once every trace of a call has ended, the port
+   closes the stream, and `closed` follows later; chunks that arrive meanwhile are ignored.
 
 `close_all` ends whatever is left when a policy decides.
 """
@@ -16,38 +17,35 @@ import secrets
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Protocol, TypeAlias
 
-from asyncstop._engine.live import LiveTrace
-from asyncstop.errors import TraceError
+from asyncstop._engine.live import Call, LiveTrace
+from asyncstop._engine.prompts import Prompts
 from asyncstop.events import Event, RunEnded, TokensReceived, TraceEnded, TraceStarted
 from asyncstop.results import Candidate, Reason, Result, Snapshot, Status, Trace
-from asyncstop.sources import FAULTS, TRUNCATED, Chunk, Source, TraceRequest, describe
+from asyncstop.sources import Chunk, Source, TraceRequest, describe
 
-MAX_TRACE_BYTES = 16 * 2**20
-"""The most text and reasoning in one trace: some four million tokens."""
-
-MAX_TRACE_TOKENS = 4 * 2**20
-"""The most tokens in one trace, which also stops a stream of tokens with no text."""
+Steps: TypeAlias = Generator[Any, Any, Any]
+"""A procedure that yields what users' callbacks return, and is sent each value once awaited."""
 
 _run_orders = itertools.count(1)
-
-Steps: TypeAlias = Generator[Any, Any, None]
-"""A procedure that yields what users' callbacks return, and is sent each value once awaited."""
 
 
 class Port(Protocol):
     """What a ledger needs from the event loop. No method calls back before it returns."""
 
-    def open(self, trace: LiveTrace) -> None:
-        """Read the trace's stream into `Ledger.receive`, then call `Ledger.closed`."""
+    def open(self, call: Call) -> None:
+        """Read the call's stream into `Ledger.receive`, then call `Ledger.closed`."""
 
     def wait(self, steps: Steps, value: Awaitable[Any]) -> None:
-        """Await `value`, and pass it to `Ledger.resume`."""
+        """Await `value`, and pass it, or its error, to `Ledger.resume`."""
 
-    def cancel(self, job: LiveTrace | Steps) -> None:
+    def cancel(self, job: Call | Steps) -> None:
         """Stop what `open` or `wait` began."""
 
-    def emit(self, event: Event) -> None:
-        """Publish an event."""
+    def pause(self) -> Awaitable[None] | None:
+        """What long `Steps` yield now and then to let other tasks run; None if there are none."""
+
+    def emit(self, event: Event | Callable[[], Event]) -> None:
+        """Publish an event. One that is costly to make is a function, called if anyone listens."""
 
 
 class Policy(Protocol):
@@ -64,7 +62,11 @@ class Policy(Protocol):
 
 
 class Ledger:
-    """Runs `policy` against `port`, counting every token."""
+    """Runs `policy` against `port`, counting every token.
+
+    Attributes:
+        over: Whether the run has its result, or has failed.
+    """
 
     def __init__(
         self,
@@ -73,22 +75,25 @@ class Ledger:
         *,
         token_budget: int | None = None,
         token_events: bool = False,
+        trace_events: bool = True,
     ) -> None:
-        self.emit = port.emit
+        self.emit, self.pause = port.emit, port.pause
         self.result: Result | None = None
+        self.over = False
         self.has_budget = token_budget is not None
+        self.prompts = Prompts()
         self._policy = policy
         self._port = port
         self._budget = token_budget
-        self._token_events = token_events
+        self._token_events, self._trace_events = token_events, trace_events
         self._run_id = secrets.token_hex(8)
+        self._run_order = 0
         self._traces: list[LiveTrace] = []
-        self._waiting: set[Steps] = set()
-        self._prompt_sizes: dict[int, int] = {}  # By the source's id, as a server counted it.
-        self._tokens = self._prompt_tokens = self._streaming = 0
-        self._refused = False
+        self._waiting: dict[Steps, Callable[[], None]] = {}
+        self._tokens = self._open_calls = 0
+        self._refused = self._starved = False
 
-    # From the driver.
+    # From the port.
 
     def start(self) -> None:
         """Start the policy."""
@@ -96,70 +101,62 @@ class Ledger:
         self._policy.start(self, self._decide)
         self._check_budget()
 
-    def receive(self, trace: LiveTrace, chunk: Chunk | str) -> None:
-        """Take in the next piece of a trace."""
-        if isinstance(chunk, str):
+    def receive(self, call: Call, chunk: Chunk | str) -> None:
+        """Take in the next piece of a call's stream."""
+        if not isinstance(chunk, Chunk):
+            if not isinstance(chunk, str):
+                raise TypeError(f"a source must yield Chunk or str, not {type(chunk).__name__}")
             chunk = Chunk(chunk)
-        elif not isinstance(chunk, Chunk):
-            raise TypeError(f"a source must yield Chunk or str, not {type(chunk).__name__}")
+        if chunk.prompt_tokens is not None:
+            self.prompts.correct(call, chunk, chunk.prompt_tokens)
+        trace = call.traces[chunk.choice]
         if trace.status is not Status.RUNNING:
             return
-        tokens = chunk.count()
-        if chunk.output_tokens is not None:
-            tokens = chunk.output_tokens - trace.tokens
-        trace.tokens += tokens
+        tokens = trace.take(chunk)
         self._tokens += tokens
-        if chunk.text:
-            trace.text_bytes += chunk.text.encode(errors="surrogatepass")
-        if chunk.reasoning:
-            trace.reasoning_bytes += chunk.reasoning.encode(errors="surrogatepass")
-        if chunk.finish_reason and not trace.finish_reason:
-            trace.finish_reason = chunk.finish_reason.lower()
-        if chunk.payload is not None:
-            trace.payload = chunk.payload
-        if chunk.cached:
-            trace.cached = True
-        if chunk.prompt_tokens is not None and chunk.prompt_tokens != trace.prompt_tokens:
-            trace.prompt_tokens = self._prompt_sizes[id(trace.source)] = chunk.prompt_tokens
-            self._count_prompts()
         if self._token_events and (tokens > 0 or chunk.text or chunk.reasoning):
             self.emit(TokensReceived(trace.index, chunk.text, chunk.reasoning, max(tokens, 0)))
-        size = len(trace.text_bytes) + len(trace.reasoning_bytes)
-        if size > MAX_TRACE_BYTES or trace.tokens > MAX_TRACE_TOKENS:
-            trace.error = TraceError(
-                f"the trace passed the limit of {MAX_TRACE_BYTES:,} bytes or "
-                f"{MAX_TRACE_TOKENS:,} tokens"
-            )
+        if trace.error is not None:
             self.end(trace, Status.FAILED)
         elif trace.on_chunk is not None:
             trace.on_chunk(trace, chunk)
         if self._budget is not None:
             self._check_budget()
 
-    def closed(self, trace: LiveTrace, error: Exception | None = None) -> None:
-        """Note that a trace's stream is shut, with the error that broke it, if any."""
-        trace.closed = True
-        self._streaming -= 1
-        if trace.status is Status.RUNNING:
-            if error is None and trace.finish_reason in FAULTS:
-                error = TraceError(f"the server ended the reply early: {trace.finish_reason}")
-            trace.error = error
-            whole = Status.TRUNCATED if trace.finish_reason in TRUNCATED else Status.FINISHED
-            trace.outcome = whole if error is None else Status.FAILED
-        trace.on_closed(trace)
+    def closed(self, call: Call, error: Exception | None = None) -> None:
+        """Note that a call's stream is shut, with the error that broke it, if any."""
+        call.closed = True
+        self._open_calls -= 1
+        asked = call.traces
+        call.traces = [trace for trace in asked if trace.answered] or asked[:1]
+        for trace in asked:
+            if trace not in call.traces:
+                trace.call = None
+            elif trace.status is Status.RUNNING:
+                # One that was complete does not suffer for a sibling's broken end.
+                trace.close(None if asked[1:] and trace.finish_reason else error)
+        for trace in asked:
+            trace.on_closed(trace)
         self._check_budget()
 
-    def resume(self, steps: Steps, value: Any) -> None:
-        """Go on with `steps`, now that what they waited for has come."""
-        if steps in self._waiting:
-            self._waiting.remove(steps)
-            self.perform(steps, value)
+    def resume(self, steps: Steps, value: Any, error: Exception | None = None) -> None:
+        """Go on with `steps`, now that what they waited for has come, or has raised `error`."""
+        if self._starved:
+            self.interrupt(Reason.TOKEN_BUDGET)
+        if then := self._waiting.pop(steps, None):
+            if self._run(steps, then, steps.throw if error else steps.send, error or value):
+                then()
             self._check_budget()
 
     def interrupt(self, reason: Reason) -> None:
         """Have the policy decide now, unless it already has."""
-        if self.result is None:
+        if not self.over:
             self._policy.interrupt(reason)
+
+    def abandon(self) -> None:
+        """End the run with no result."""
+        self.over = True
+        self.close_all()
 
     def snapshot(self) -> Snapshot:
         """The run as it stands."""
@@ -169,56 +166,83 @@ class Ledger:
 
     # From the policy.
 
-    def launch(
+    def may_send(self, source: Source) -> bool:
+        """Whether the token budget has room for another prompt.
+
+        After a refusal, the run is interrupted as soon as it has nothing left to wait for.
+        """
+        if self._budget is None:
+            return True
+        if self._tokens + self.prompts.total + self.prompts.size(source) < self._budget:
+            return True
+        self._refused = True
+        return False
+
+    def starve(self) -> None:
+        """Note that some steps went without a trace that they needed. They will not be resumed."""
+        self._starved = True
+
+    def add(
         self,
         source: Source,
-        request: TraceRequest,
+        seed: int,
         *,
         on_closed: Callable[[LiveTrace], None],
         on_chunk: Callable[[LiveTrace, Chunk], None] | None = None,
         role: str = "sample",
-    ) -> LiveTrace | None:
-        """Start a trace, unless its prompt would use up the token budget.
-
-        After a refusal, the run is interrupted as soon as it has nothing left to wait for.
-        """
-        spent = self._tokens + self._prompt_tokens
-        if self._budget is not None and spent + self._prompt_size(source) >= self._budget:
-            self._refused = True
-            return None
-        request.run_id, request.run_order = self._run_id, self._run_order
-        request.queued = True  # Until the port calls the source.
-        model = describe(source).model
-        trace = LiveTrace(len(self._traces), source, request, role, model, on_chunk, on_closed)
+    ) -> LiveTrace:
+        """Record a trace that is about to be sent."""
+        info = describe(source)
+        trace = LiveTrace(len(self._traces), source, info, seed, role, on_closed, on_chunk)
         self._traces.append(trace)
-        self._prompt_tokens += self._prompt_size(source)
-        self._streaming += 1
-        self.emit(TraceStarted(trace.index, model, role))
-        self._port.open(trace)
+        if self._trace_events:
+            self.emit(TraceStarted(trace.index, info.model, role))
+        return trace
+
+    def send(self, request: TraceRequest, traces: list[LiveTrace]) -> Call:
+        """Ask for `traces`, which have one source and consecutive seeds, in one call."""
+        request.n, request.run_id, request.run_order = len(traces), self._run_id, self._run_order
+        request.queued = True  # Until the port calls the source.
+        call = Call(traces[0].source, request, traces)
+        for trace in traces:
+            trace.call = call
+        self.prompts.add(call)
+        self._open_calls += 1
+        self._port.open(call)
+        return call
+
+    def launch(self, source: Source, request: TraceRequest, **handling: Any) -> LiveTrace | None:
+        """`add` and `send` one trace, if it `may_send`."""
+        if not self.may_send(source):
+            return None
+        trace = self.add(source, request.seed, **handling)
+        self.send(request, [trace])
         return trace
 
     def end(self, trace: LiveTrace, status: Status) -> None:
-        """Give a trace its final status, unless it has one, and close its stream."""
+        """Give a trace its final status, unless it has one, and close a stream that is spent."""
         if trace.status is Status.RUNNING:
             trace.status = status
-            if not trace.closed:
-                self._port.cancel(trace)
-            self.emit(TraceEnded(self.freeze(trace)))
+            call = trace.call
+            if call and not (call.closed or any(t.status is Status.RUNNING for t in call.traces)):
+                self._port.cancel(call)
+            if self._trace_events:
+                self.emit(TraceEnded(self.freeze(trace)))
 
-    def perform(self, steps: Steps, value: Any = None) -> None:
-        """Run `steps` inline for as long as they yield plain values."""
-        try:
-            while not inspect.isawaitable(value):
-                value = steps.send(value)
-        except StopIteration:
-            return
-        self._waiting.add(steps)
-        self._port.wait(steps, value)
+    def perform(self, steps: Steps, then: Callable[[], None]) -> bool:
+        """Run `steps`, and say whether they ended at once. If not, call `then` when they do."""
+        return self._run(steps, then, steps.send, None)
+
+    def stop(self, steps: Steps) -> None:
+        """Cancel `steps`, if they are waiting."""
+        if self._waiting.pop(steps, None):
+            self._port.cancel(steps)
+            steps.close()
 
     def close_all(self) -> tuple[Trace, ...]:
         """Stop all work in progress, and give the records of every trace so far."""
-        while self._waiting:
-            self._port.cancel(self._waiting.pop())
+        for steps in list(self._waiting):
+            self.stop(steps)
         for trace in self._traces:
             self.end(trace, trace.outcome or Status.CANCELLED)
         return self.traces()
@@ -234,26 +258,28 @@ class Ledger:
 
     def freeze(self, trace: LiveTrace) -> Trace:
         """The record of one trace."""
-        return trace.freeze(0 if trace.request.queued else self._prompt_of(trace))
+        return trace.freeze(self.prompts.charged_to(trace))
+
+    def _run(
+        self, steps: Steps, then: Callable[[], None], go_on: Callable[[Any], Any], given: Any
+    ) -> bool:
+        try:
+            value = go_on(given)
+            while not inspect.isawaitable(value):
+                value = steps.send(value)
+        except StopIteration:
+            return True
+        self._waiting[steps] = then
+        self._port.wait(steps, value)
+        return False
 
     def _decide(self, result: Result) -> None:
-        self.result = result
+        self.result, self.over = result, True
         self.emit(RunEnded(result))
-
-    def _prompt_size(self, source: Source) -> int:
-        return self._prompt_sizes.get(id(source)) or describe(source).prompt_tokens or 0
-
-    def _prompt_of(self, trace: LiveTrace) -> int:
-        known = trace.prompt_tokens
-        return self._prompt_size(trace.source) if known is None else known
-
-    def _count_prompts(self) -> None:
-        if self._budget is not None:
-            self._prompt_tokens = sum(map(self._prompt_of, self._traces))
 
     def _check_budget(self) -> None:
         if self._budget is not None and (
-            self._tokens + self._prompt_tokens > self._budget
-            or (self._refused and not self._streaming and not self._waiting)
+            self._tokens + self.prompts.total > self._budget
+            or (self._refused and not self._open_calls and not self._waiting)
         ):
             self.interrupt(Reason.TOKEN_BUDGET)

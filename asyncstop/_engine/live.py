@@ -1,12 +1,37 @@
-"""The mutable record of a trace while it runs."""
+"""The mutable records of a trace, and of the call that brings it, while they run."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncstop._engine.gauge import Gauge
+from asyncstop._engine.meter import ConfidenceMeter
+from asyncstop.errors import TraceError
 from asyncstop.results import Status, Trace
-from asyncstop.sources import Chunk, Source, TraceRequest
+from asyncstop.sources import FAULTS, TRUNCATED, Chunk, Source, SourceInfo, TraceRequest
+
+MAX_TRACE_BYTES = 16 * 2**20
+"""The most text and reasoning in one trace: some four million tokens."""
+
+MAX_TRACE_TOKENS = 4 * 2**20
+"""The most tokens in one trace, which also stops a stream of tokens with no text."""
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One request to a source, and its stream. It brings one trace, or `TraceRequest.n` of them.
+
+    Attributes:
+        traces: By `Chunk.choice`. Once the stream is closed, only those that it answered.
+        prompt_tokens: The server's count, once it has given one.
+    """
+
+    source: Source
+    request: TraceRequest
+    traces: list["LiveTrace"]
+    closed: bool = False
+    prompt_tokens: int | None = None
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -14,26 +39,27 @@ class LiveTrace:
     """A trace in progress. The ledger fills in what was received, and its policy the rest.
 
     Attributes:
+        call: What brings it; None until it is sent, and again if that call did not answer it.
         status: Running until the policy, or the end of the run, ends it.
         outcome: How its stream ended by itself. A policy may still be judging it.
-        closed: Whether the stream has been closed, and so holds no slot.
     """
 
     index: int
     source: Source
-    request: TraceRequest
+    info: SourceInfo
+    seed: int
     role: str
-    model: str | None
-    on_chunk: Callable[["LiveTrace", Chunk], None] | None
     on_closed: Callable[["LiveTrace"], None]
+    on_chunk: Callable[["LiveTrace", Chunk], None] | None = None
+    call: Call | None = None
     status: Status = Status.RUNNING
     outcome: Status | None = None
-    closed: bool = False
+    answered: bool = False
     # UTF-8 in a bytearray grows in linear time, at a byte a character and not an object a token.
     text_bytes: bytearray = field(default_factory=bytearray)
     reasoning_bytes: bytearray = field(default_factory=bytearray)
     tokens: int = 0
-    prompt_tokens: int | None = None
+    tokens_estimated: bool = False
     finish_reason: str | None = None
     payload: Any = None
     cached: bool = False
@@ -41,35 +67,86 @@ class LiveTrace:
     answer: Any = None
     key: Hashable = None
     voted: bool = False
-    gauge: Gauge | None = None
+    meter: ConfidenceMeter | None = None
 
     @property
     def text(self) -> str:
         """The reply so far."""
         return self.text_bytes.decode(errors="surrogatepass")
 
-    def freeze(self, prompt_tokens: int) -> Trace:
-        """The public record of this trace as it stands."""
-        gauge = self.gauge
+    @property
+    def is_whole(self) -> bool:
+        """Whether the model wrote all that it would, or all that the token limit let it."""
+        return self.outcome is Status.FINISHED or self.outcome is Status.TRUNCATED
+
+    def take(self, chunk: Chunk) -> int:
+        """Add a chunk, and give the number of tokens that it adds.
+
+        If that passes the size limit, the trace has an `error`.
+        """
+        self.answered = True
+        if chunk.output_tokens is not None:
+            tokens, self.tokens_estimated = chunk.output_tokens - self.tokens, False
+        elif (tokens := chunk.count()) and not (chunk.top_logprobs or chunk.confidences):
+            self.tokens_estimated = True
+        self.tokens += tokens
+        if chunk.text:
+            self.text_bytes += chunk.text.encode(errors="surrogatepass")
+        if chunk.reasoning:
+            self.reasoning_bytes += chunk.reasoning.encode(errors="surrogatepass")
+        if chunk.finish_reason and not self.finish_reason:
+            self.finish_reason = chunk.finish_reason.lower()
+        if chunk.payload is not None:
+            self.payload = chunk.payload
+        if chunk.cached:
+            self.cached = True
+        size = len(self.text_bytes) + len(self.reasoning_bytes)
+        if size > MAX_TRACE_BYTES or self.tokens > MAX_TRACE_TOKENS:
+            limits = f"{MAX_TRACE_BYTES:,} bytes or {MAX_TRACE_TOKENS:,} tokens"
+            self.error = TraceError(f"the trace passed the limit of {limits}")
+        return tokens
+
+    def close(self, error: Exception | None) -> None:
+        """Set the `outcome`, now that the stream has ended or `error` has broken it."""
+        reason = (self.finish_reason or "").partition(":")[0]  # As in "content_filter: SAFETY".
+        if error is None and reason in FAULTS:
+            error = TraceError(f"the server ended the reply early: {self.finish_reason}")
+        self.error = error
+        whole = Status.TRUNCATED if reason in TRUNCATED else Status.FINISHED
+        self.outcome = whole if error is None else Status.FAILED
+
+    def freeze(self, prompt: int) -> Trace:
+        """The public record of this trace as it stands, charged for `prompt` tokens."""
+        call, meter = self.call, self.meter
+        status = self.outcome if self.status is Status.RUNNING and self.outcome else self.status
+        read, written = (
+            (call.cache_read_tokens, call.cache_write_tokens) if call and prompt else (0, 0)
+        )
+        cost = None
+        if prices := self.info.profile and self.info.profile.prices:
+            cost = 0.0 if self.cached else prices.cost(prompt, self.tokens, read, written)
         return Trace(
             index=self.index,
-            status=self.outcome if self.status is Status.RUNNING and self.outcome else self.status,
+            status=status,
             answer=self.answer,
             tokens=self.tokens,
             text=self.text,
             reasoning=self.reasoning_bytes.decode(errors="surrogatepass"),
-            prompt_tokens=prompt_tokens,
-            prompt_estimated=self.prompt_tokens is None,
+            prompt_tokens=prompt,
+            prompt_estimated=call is None or call.prompt_tokens is None,
             voted=self.voted,
             key=self.key,
-            scores=gauge and gauge.scores(ended=self.closed or self.status is not Status.RUNNING),
-            confidences=gauge and gauge.record,
-            cut_at=gauge and gauge.cut_at,
-            seed=self.request.seed,
-            model=self.model,
+            scores=meter and meter.scores(whole=self.is_whole),
+            confidences=meter and meter.record,
+            cut_at=meter and meter.cut_at,
+            seed=self.seed,
+            model=self.info.model,
             role=self.role,
             cached=self.cached,
             finish_reason=self.finish_reason,
             error=self.error,
             payload=self.payload,
+            tokens_estimated=self.tokens_estimated,
+            cache_read_tokens=read,
+            cost=cost,
         )

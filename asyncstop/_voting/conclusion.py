@@ -1,69 +1,110 @@
-"""The last word on a counted vote: why it has no answer, or whether to withhold the one it has."""
+"""The last word on a counted vote: what was lost, and whether to withhold the answer."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from asyncstop._voting.settings import VoteSettings
-from asyncstop.errors import AllTracesFailed
+from asyncstop.errors import AllTracesFailed, SetupError
 from asyncstop.results import Reason, Result, Status, Trace
+
+_WHY = {
+    Reason.FUTILE: "more votes would not help: no answer is clearly ahead",
+    Reason.LOST: "more traces were lost than voted for the answer",
+}
 
 
 def conclude(
-    result: Result, winner: Trace | None, read: Sequence[Trace], settings: VoteSettings
+    result: Result, read: Sequence[Trace], settings: VoteSettings, extractor: object
 ) -> Result:
-    """`result` as the user gets it, given the traces that were `read`.
-
-    Raises:
-        AllTracesFailed: Every one of them failed.
-    """
-    hopeless = result.reason is Reason.HOPELESS
-    if winner is not None:
-        backers = [t for t in result.traces[read[0].index :] if t.voted and t.key == winner.key]
-        scores = [trace.scores.lowest for trace in backers if trace.scores]
-        confidence = sum(scores) / len(scores) if scores else None
-        result = replace(result, winner=winner, confidence=confidence)
-        if result.decided and result.reason is Reason.SETTLED:
-            result = replace(result, reason=Reason.DECIDED)
+    """`result` as the user gets it, given the traces that were `read`."""
+    notes = [result.detail, _WHY.get(result.reason, "")]
+    if winner := result.winner:
+        scores = [t.scores.lowest for t in read if t.scores and t.voted and t.key == winner.key]
+        result = replace(result, confidence=sum(scores) / len(scores) if scores else None)
+        if lost := [t for t in read if not t.voted and t.status is not Status.DROPPED]:
+            notes.append(f"{len(lost)} of {len(read)} traces were lost: {_causes(lost, extractor)}")
     elif result.cut_short:
-        result = replace(result, detail="the run was cut short before any trace voted")
+        notes.append("" if result.tally else "the run was cut short before any trace voted")
     else:
-        ended = [trace for trace in read if trace.status is not Status.CANCELLED]
-        raise_if_all_failed(ended)
-        result = replace(result, reason=Reason.NO_VOTES, detail=_why_no_votes(ended))
-    if settings.abstain is None:
-        return result
-    objection = settings.abstain.objection(result, has_rule=settings.stop is not None)
-    if hopeless:
-        objection = "no outcome of the remaining traces could pass"
-    if objection is None:
-        return result
-    return replace(
-        result, answer=None, abstained=True, detail=objection if winner else result.detail
+        notes.append("" if result.tally else _why_no_votes(read, extractor))
+    if failed := [t for t in result.traces if t.role == "judge" and t.status is Status.FAILED]:
+        notes.append(f"{len(failed)} judgements failed, the first with {describe(failed[0].error)}")
+    if objection := _objection(result, settings):
+        notes.insert(0, objection if winner else "")
+        result = replace(result, answer=None, abstained=True)
+    reason = result.reason
+    if not (winner or result.cut_short or reason is Reason.COPIES):
+        reason = Reason.NO_VOTES
+    return replace(result, reason=reason, detail="; ".join(filter(None, notes)))
+
+
+def failure_of(traces: Sequence[Trace]) -> Exception | None:
+    """What to raise if `traces` are nothing but failures."""
+    if not traces or any(trace.status is not Status.FAILED for trace in traces):
+        return None
+    cause = traces[0].error
+    if isinstance(cause, SetupError):
+        return cause
+    which = f"all {len(traces)} traces failed; the first" if traces[1:] else "the trace failed"
+    failure = AllTracesFailed(
+        f"{which} with {type(cause).__name__}: {cause}", status=getattr(cause, "status", None)
     )
+    failure.__cause__ = cause
+    return failure
 
 
 def raise_if_all_failed(traces: Sequence[Trace]) -> None:
-    """Raise `AllTracesFailed` from the first error, if `traces` are nothing but failures."""
-    if traces and all(trace.status is Status.FAILED for trace in traces):
-        cause = traces[0].error
-        which = f"all {len(traces)} traces failed; the first" if traces[1:] else "the trace failed"
-        raise AllTracesFailed(
-            f"{which} with {type(cause).__name__}: {cause}", status=getattr(cause, "status", None)
-        ) from cause
+    """Raise the `failure_of` these traces, if they have one."""
+    if failure := failure_of(traces):
+        raise failure
 
 
-def _why_no_votes(traces: Sequence[Trace]) -> str:
-    causes = Counter(map(_cause, traces))
-    summary = ", ".join(f"{count} {cause}" for cause, count in causes.most_common())
+def describe(error: Exception | None) -> str:
+    """An error in a few words."""
+    return f"{type(error).__name__}: {error!s:.200}"
+
+
+def _objection(result: Result, settings: VoteSettings) -> str | None:
+    if settings.abstain is None:
+        return None
+    if result.reason is Reason.HOPELESS:
+        return "no outcome of the remaining traces could pass"
+    if result.winner is None:
+        return "there is no answer"
+    return settings.abstain.objection(result, has_rule=settings.stop is not None)
+
+
+def _why_no_votes(traces: Sequence[Trace], extractor: object) -> str:
     for sample in traces:
         if sample.status is not Status.FAILED:
             ending = (sample.text or sample.reasoning)[-200:]
-            return f"no trace voted: {summary}. Trace {sample.index} ended with {ending!r}"
+            causes = _causes(traces, extractor)
+            return f"no trace voted: {causes}. Trace {sample.index} ended with {ending!r}"
     return "no trace voted"
 
 
+def _causes(traces: Sequence[Trace], extractor: object) -> str:
+    """How many cast no vote for each cause, with the particulars of the first."""
+    firsts = {_cause(trace): trace for trace in reversed(traces)}
+    parts = []
+    for cause, count in Counter(map(_cause, traces)).most_common():
+        trace, why = firsts[cause], ""
+        if cause == "failed":
+            why = f"{trace.model}: " * bool(trace.model) + describe(trace.error)
+        elif cause == "unreadable" and hasattr(extractor, "why_unread"):
+            why = extractor.why_unread(trace.text)
+        parts.append(f"{count} {cause} ({why})" if why else f"{count} {cause}")
+    return ", ".join(parts)
+
+
 def _cause(trace: Trace) -> str:
-    if trace.status is Status.FINISHED:
-        return "unreadable" if trace.answer is None else "with a key of None"
-    return "truncated at the token limit" if trace.status is Status.TRUNCATED else trace.status
+    if trace.status is Status.TRUNCATED:
+        return "truncated at the token limit"
+    if trace.status is not Status.FINISHED:
+        return trace.status
+    if trace.answer is not None:
+        return "with a key of None"
+    if trace.reasoning and not trace.text.strip():
+        return "with the whole reply sent as reasoning, which is never read"
+    return "unreadable"

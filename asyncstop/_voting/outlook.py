@@ -1,15 +1,19 @@
 """What the pending traces of a vote can still change.
 
-The reference reads traces in order and stops at some place. Walking the places after the known
-prefix, we ask at each what it might do there if the pending traces so far went any way at all.
+The reference reads traces in order and ends at some place. Walking the places after those that are
+counted, we ask at each what it might do there if the pending traces so far went any way at all.
 Each place is judged at its own worst, so the conclusions are safe, if now and then late.
 """
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from asyncstop._voting.copies import STOP_AFTER
 from asyncstop.rules import Abstain, Stop
-from asyncstop.rules._prospect import ANYONE, Column, Prospect, prospects
+from asyncstop.rules.prospects import ANYONE, FARTHEST, Column, Prospect, prospects
+
+GIVE_UP_AFTER = 8
+"""With a stop rule, the run ends if none of this many first traces is readable or dropped."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,55 +23,123 @@ class Outlook:
     Attributes:
         needed: This many traces will be read, whatever happens.
         horizon: No more than this many will be.
-        settled: Every outcome gives the same majority winner.
+        settled: Every outcome gives the same winner, and withholds it in none.
         hopeless: Every outcome abstains.
+        effort: How many places were looked at to tell.
     """
 
     needed: int
     horizon: int
     settled: bool = False
     hopeless: bool = False
+    effort: int = 0
 
 
-def look_ahead(
-    columns: Sequence[Column],
-    prefix: int,
-    launched: int,
-    stop: Stop | None,
-    abstain: Abstain | None,
-    *,
-    majority: bool,
-) -> Outlook:
-    """The outlook of a vote whose first `prefix` places are known and did not stop it."""
-    budget = len(columns[0])
-    # Anything that reads more of the tally than who leads has to wait for the prefix.
-    may_settle = bool(stop) and majority and len(columns) == 1 and abstain is None
-    winners: set[Hashable] = set()
+@dataclass(frozen=True, slots=True)
+class Endings:
+    """The ways in which a vote can end.
+
+    Attributes:
+        predictable: Whether the winner is the commonest key of a single column.
+        may_be_empty: Whether the first `GIVE_UP_AFTER` traces may all turn out to be lost.
+        copies_until: The replies up to this place may all turn out to be copies.
+    """
+
+    stop: Stop | None
+    abstain: Abstain | None
+    predictable: bool
+    may_be_empty: bool = False
+    copies_until: int = 0
+
+    @property
+    def may_settle(self) -> bool:
+        """Whether the result can be known early. Most tests of abstention read the whole tally."""
+        plain = self.abstain is None or self.abstain.asks_only_a_decision
+        return self.stop is not None and self.predictable and plain
+
+    def could_end(self, here: Sequence[Prospect]) -> bool:
+        """Whether the stop rule, the budget or a lack of votes might end the vote here."""
+        stop, read = self.stop, here[0].read
+        if read == here[0].column.tally.budget or (self.may_be_empty and read == GIVE_UP_AFTER):
+            return True
+        return stop is not None and all(stop.could_pick(p) or stop.could_give_up(p) for p in here)
+
+    def must_end(self, here: Sequence[Prospect]) -> bool:
+        """Whether they will, if the vote gets here."""
+        if here[0].read == here[0].column.tally.budget:
+            return True
+        return self.stop is not None and all(map(self.stop.must_stop, here))
+
+    def outcomes(self, prospect: Prospect) -> set[Hashable]:
+        """Who might win if the vote `could_end` here. ANYONE also stands for no answer."""
+        assert self.stop is not None
+        last = prospect.read == prospect.column.tally.budget
+        undecided = self.stop.could_give_up(prospect)
+        if last and not self.stop.must_hold(prospect):
+            undecided = prospect.winners
+        if self.may_be_empty and prospect.read >= GIVE_UP_AFTER:
+            return {ANYONE}
+        if self.abstain and (undecided or self._may_be_spoilt(prospect)):
+            return {ANYONE}
+        return self.stop.could_pick(prospect) | undecided
+
+    def outcomes_of_copies(self, prospect: Prospect) -> set[Hashable]:
+        """Who might win if the vote ended here on finding copies."""
+        if not STOP_AFTER <= prospect.read <= self.copies_until:
+            return set()
+        return {prospect.leader if prospect.lead and not self.abstain else ANYONE}
+
+    def could_pass(self, here: Sequence[Prospect]) -> bool:
+        """Whether an answer might be given, if the vote `could_end` here."""
+        stop, abstain = self.stop, self.abstain
+        assert abstain is not None
+        if stop and abstain.undecided and not all(map(stop.could_pick, here)):
+            return False
+        for prospect in here:
+            best = prospect.lead + prospect.pending
+            votes = best + prospect.rival + prospect.others
+            too_low = self.predictable and best < abstain.min_agreement * (votes + prospect.lost)
+            if votes < abstain.min_votes or too_low:
+                return False
+        return True
+
+    def is_uncatchable(self, prospect: Prospect) -> bool:
+        """Whether the leader might be too far ahead here for the rest of the budget to matter."""
+        left = prospect.column.tally.budget - prospect.read
+        ahead = prospect.lead + prospect.pending >= prospect.rival + left
+        return ahead and self.may_settle and self.abstain is None
+
+    def _may_be_spoilt(self, prospect: Prospect) -> bool:
+        """Whether the rule might hold here on copies, or with more traces lost than won."""
+        assert self.stop is not None
+        most_won = min(
+            prospect.pending, (prospect.lost + prospect.pending - prospect.lead - 1) // 2
+        )
+        outnumbered = most_won >= 0 and self.stop.could_pick(prospect._replace(pending=most_won))
+        return bool(outnumbered) or prospect.read <= self.copies_until
+
+
+def look_ahead(columns: Sequence[Column], endings: Endings, launched: int) -> Outlook:
+    """The outlook of a vote that has `launched` traces, and has not ended on those counted."""
+    start, budget = len(columns[0].tally.slots), columns[0].tally.budget
     needed = budget
-    hopeless = abstain is not None
-    for here in zip(*(prospects(column, prefix) for column in columns), strict=True):
-        first = here[0]
-        picks = [stop.could_pick(prospect) if stop else set() for prospect in here]
-        may_stop = all(picks)
-        winners |= picks[0]
-        uncatchable = first.lead + first.pending >= first.rival + budget - first.read
-        if may_stop or (may_settle and uncatchable):
+    winners: set[Hashable] = set() if endings.may_settle else {ANYONE}
+    hopeless = endings.abstain is not None
+    for here in zip(*map(prospects, columns), strict=True):
+        first, ends = here[0], endings.could_end(here)
+        if ends or first.pending >= FARTHEST or endings.is_uncatchable(first):
             needed = min(needed, first.read)
-        last = first.read == budget
-        if abstain and (may_stop or (last and not (stop and abstain.undecided))):
-            hopeless = hopeless and not all(_may_pass(p, abstain, majority) for p in here)
-        if stop and may_stop and all(map(stop.must_hold, here)):
+        if _is_one(winners):
+            winners |= endings.outcomes_of_copies(first)
+            winners |= endings.outcomes(first) if ends else set()
+        hopeless = hopeless and not (ends and endings.could_pass(here))
+        if ends and endings.must_end(here):
+            return Outlook(needed, first.read, _is_one(winners), hopeless, first.read - start)
+        far_enough = first.read >= max(launched, needed) or first.pending >= FARTHEST
+        if far_enough and not (hopeless or _is_one(winners)):
             break
-        if last:
-            winners |= first.winners
-        may_settle_now = may_settle and len(winners) < 2 and ANYONE not in winners
-        if first.read >= max(launched, needed) and not may_settle_now and not hopeless:
-            return Outlook(needed, budget)
-    settled = may_settle and len(winners) == 1 and ANYONE not in winners
-    return Outlook(needed, first.read, settled, hopeless)
+    return Outlook(needed, budget, effort=first.read - start)
 
 
-def _may_pass(prospect: Prospect, abstain: Abstain, majority: bool) -> bool:
-    best = prospect.lead + prospect.pending
-    votes = best + prospect.rival + prospect.others
-    return votes >= abstain.min_votes and (not majority or best / votes >= abstain.min_agreement)
+def _is_one(winners: set[Hashable]) -> bool:
+    return len(winners) < 2 and ANYONE not in winners

@@ -1,85 +1,93 @@
-"""From a trace's text to what is counted: `extract`, then `key`, then `equal`.
+"""From a trace's text to what is counted: `extract`, then `key`. Either may be async."""
 
-Any of them may be async, so the procedures here are `Steps`.
-"""
-
+import inspect
 from collections.abc import Callable, Hashable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from asyncstop._engine.ledger import Steps
-from asyncstop._engine.live import LiveTrace
+from asyncstop._engine import LiveTrace, Steps
+from asyncstop._engine.waiting import Signal
 from asyncstop._values import freeze, is_answer
 from asyncstop._voting.settings import VoteSettings
-from asyncstop.rules import PerField
+
+
+@dataclass(frozen=True, slots=True)
+class Exact:
+    """A key that agrees only with itself, and that no key of the user's can equal."""
+
+    value: Hashable
+
+
+class Reading(NamedTuple):
+    """An answer, and what it is counted as."""
+
+    answer: Any
+    key: Exact
+
+
+class OtherReplies:
+    """Replies that vote although they are not answers, such as tool calls. By default, none."""
+
+    def recognise(self, text: str) -> Reading | None:
+        """What `text` counts as, if it is such a reply. The extractor then never sees it."""
+        return None
+
+    def unread(self) -> Reading | None:
+        """What a reply counts as when the extractor finds no answer in it."""
+        return None
 
 
 class Reader:
-    """Sets each trace's `answer` and `key`."""
+    """Reads finished traces.
 
-    def __init__(self, settings: VoteSettings) -> None:
-        self._extract = settings.extract
-        self._key, self._equal = settings.key, settings.equal
-        self._has_one_form = None
-        if isinstance(settings.vote, PerField):
-            self._key = settings.vote.key
-        elif not (self._key or self._equal):
-            self._key = getattr(settings.extract, "key", None)
-            self._equal = getattr(settings.extract, "equal", None)
-            self._has_one_form = getattr(settings.extract, "has_one_form", None)
+    Attributes:
+        values: What each key was before it was made hashable.
+    """
+
+    def __init__(
+        self, settings: VoteSettings, extractor: Callable[[str], Any], others: OtherReplies
+    ) -> None:
+        self.values: dict[Hashable, Any] = {}
+        self._extract, self._others = extractor, others
+        self._key = settings.comparison(extractor, "key")
+        self._compares = any(settings.comparison(extractor, name) for name in ("equal", "assign"))
         self._keys: dict[object, Hashable] = {}
-        self._sharing: dict[object, list[LiveTrace]] = {}
-        self._values: dict[Hashable, Any] = {}  # What each key was frozen from.
-        self._groups: dict[Hashable, Hashable] = {}
+        self._under_way: dict[object, Signal] = {}
 
-    def read(self, trace: LiveTrace, done: Callable[[LiveTrace], None]) -> Steps:
-        """Read a finished trace, then call `done`. Equal answers share one call of `key`."""
-        answer = yield self._extract(trace.text)
-        if not is_answer(answer):
-            return done(trace)
-        trace.answer = answer
+    def read(self, trace: LiveTrace) -> Steps:
+        """Set the trace's `answer` and `key`, if it has them."""
+        reading = self._others.recognise(text := trace.text)
+        if reading is None and is_answer(answer := (yield self._extract(text))):
+            trace.answer = answer
+            trace.key = yield from self._key_of(answer, trace)
+        if trace.key is None and (reading := reading or self._others.unread()):
+            trace.answer, trace.key = reading
+
+    def _key_of(self, answer: Any, trace: LiveTrace) -> Steps:
+        """The key of `answer`. Equal answers share one call."""
         try:
             same: object = type(answer), freeze(answer)
         except TypeError:
             same = trace
-        sharing = self._sharing.setdefault(same, [])
-        sharing.append(trace)
+        while same in self._under_way:
+            yield self._under_way[same].wait()
         if same not in self._keys:
-            if len(sharing) > 1:
-                return None  # The first trace with this answer is still waiting for its key.
-            value = (yield self._key(answer)) if self._key else answer
-            key = self._keys[same] = self._freeze(value, trace)
-            self._values.setdefault(key, value)
-        for waiting in self._sharing.pop(same):
-            waiting.key = self._keys[same]
-            done(waiting)
-        return None
+            value = self._key(answer) if self._key else answer
+            if inspect.isawaitable(value):
+                self._under_way[same] = Signal()
+                try:
+                    value = yield value
+                finally:
+                    self._under_way.pop(same).set()
+            self._keys[same] = self._hashable(value, trace)
+            self.values.setdefault(self._keys[same], value)
+        return self._keys[same]
 
-    def has_one_form(self, answer: Any) -> bool:
-        """Whether every trace that is counted with `answer` gave that very answer."""
-        if self._equal or self._key:
-            return not self._equal and bool(self._has_one_form and self._has_one_form(answer))
-        return True
-
-    def group_of(self, key: Hashable) -> Hashable:
-        """The key of the group that `key` belongs to; None until `group` has compared it."""
-        return self._groups.get(key) if self._equal else key
-
-    def group(self, key: Hashable, done: Callable[[], None]) -> Steps:
-        """Compare `key` with each group's first member in turn, then call `done`."""
-        assert self._equal is not None
-        group = key
-        for first in dict.fromkeys(self._groups.values()):
-            if (yield self._equal(self._values[first], self._values[key])):
-                group = first
-                break
-        self._groups[key] = group
-        done()
-
-    def _freeze(self, value: Any, trace: LiveTrace) -> Hashable:
+    def _hashable(self, value: Any, trace: LiveTrace) -> Hashable:
         try:
             key = freeze(value)
         except TypeError:
-            if not self._equal:
+            if not self._compares:
                 raise
             return trace.index, "left for `equal` to compare"
         return key if key == key else None

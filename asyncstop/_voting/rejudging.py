@@ -2,14 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from asyncstop._engine.ledger import Ledger, Steps
-from asyncstop._engine.live import LiveTrace
+from asyncstop._engine import Call, Ledger, Steps
 from asyncstop._voting.settings import VoteSettings
 from asyncstop._voting.voting import Voting
+from asyncstop.errors import TraceError
 from asyncstop.events import Event
 from asyncstop.results import Result, Status, Trace
 from asyncstop.rules import Abstain, DeepConf, Majority, PerField, StopRule, Vote
@@ -35,7 +35,7 @@ def rejudge(
         ValueError: Confidences are needed and were not recorded, or `result` spans models or
             stages.
     """
-    per_field = isinstance(vote, PerField)
+    result = replace(result, traces=tuple(t for t in result.traces if t.role != "judge"))
     player = _Player(result.traces)
     settings = VoteSettings(
         stop=stop,
@@ -43,12 +43,12 @@ def rejudge(
         vote=vote or Majority(),
         abstain=abstain,
         extract=lambda text: player.current.answer,
-        key=None if per_field else lambda answer: player.current.key,
+        key=None if hasattr(vote, "key") else lambda answer: player.current.key,
         max_traces=len(result.traces),
         concurrency=1,
     )
     # The traces of one vote have consecutive seeds.
-    if len({(trace.seed - trace.index) % 2**31 for trace in result.traces}) > 1:
+    if len({(trace.seed - n) % 2**31 for n, trace in enumerate(result.traces)}) > 1:
         raise ValueError("this result has several stages: judge the run of one Controller")
     recorded = all(trace.confidences is not None or not trace.tokens for trace in result.traces)
     if prune or settings.needs:
@@ -72,14 +72,14 @@ class _Player:
 
     def __init__(self, traces: tuple[Trace, ...]) -> None:
         self._traces = traces
-        self._opened: deque[LiveTrace] = deque()
+        self._opened: deque[Call] = deque()
 
     def play(self, policy: Voting) -> Result:
         ledger = Ledger(policy, self)
         ledger.start()
         while ledger.result is None:
-            live = self._opened.popleft()
-            trace = self.current = self._traces[live.index]
+            call = self._opened.popleft()
+            trace = self.current = self._traces[call.request.index]
             probability = trace.scores and trace.scores.probability
             chunk = Chunk(
                 trace.text,
@@ -88,22 +88,25 @@ class _Player:
                 logprobs=[math.log(probability)] if probability else None,
                 finish_reason=trace.finish_reason,
             )
-            ledger.receive(live, chunk)
+            ledger.receive(call, chunk)
             if trace.status is Status.CANCELLED or (trace.cut_at is not None and trace.key is None):
-                ledger.end(live, trace.status)
-            ledger.closed(live, trace.error)
+                ledger.end(call.traces[0], trace.status)
+            ledger.closed(call, trace.error and TraceError(str(trace.error)))
         return ledger.result
 
-    def open(self, trace: LiveTrace) -> None:
-        self._opened.append(trace)
+    def open(self, call: Call) -> None:
+        self._opened.append(call)
 
     def wait(self, steps: Steps, value: Awaitable[Any]) -> None:
         raise TypeError(f"cannot judge an answer that is awaitable: {value!r}")
 
-    def cancel(self, job: LiveTrace | Steps) -> None:
+    def cancel(self, job: Call | Steps) -> None:
         """Nothing runs in the background."""
 
-    def emit(self, event: Event) -> None:
+    def pause(self) -> None:
+        """Nothing else is waiting for a turn."""
+
+    def emit(self, event: Event | Callable[[], Event]) -> None:
         """Nobody listens."""
 
 

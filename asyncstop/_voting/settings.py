@@ -1,23 +1,30 @@
 """The arguments of a vote, checked once."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args
 
 from asyncstop import _checks
-from asyncstop._voting.schedule import Schedule
+from asyncstop._voting.outlook import Endings, look_ahead
 from asyncstop.answers import JSON, FinalAnswer
 from asyncstop.rules import (
     Abstain,
-    AdaptiveConsistency,
+    Ballot,
     DeepConf,
+    DiminishingReturns,
     Majority,
     PerField,
     StopRule,
     Vote,
 )
-from asyncstop.rules._stops import as_stop
+from asyncstop.rules.counting import Count, count_for
+from asyncstop.rules.stopping import Stop, as_stop
+from asyncstop.rules.tally import DEFAULT_BUDGET
+from asyncstop.sources import Source, describe
 
+Schedule: TypeAlias = Literal["auto", "frugal", "balanced", "eager"]
 Order: TypeAlias = Literal["launch", "finish"]
 
 MAX_TRACES = 4096
@@ -28,16 +35,16 @@ MAX_TRACES = 4096
 class VoteSettings:
     """`Controller`'s arguments that shape the vote, with the same meanings and defaults."""
 
-    stop: StopRule | None = field(default_factory=AdaptiveConsistency)
+    stop: StopRule | None = field(default_factory=DiminishingReturns)
     prune: DeepConf | None = None
     vote: Vote | PerField = field(default_factory=Majority)
     abstain: Abstain | None = None
     extract: Callable[[str], Any] = field(default_factory=FinalAnswer)
     key: Callable[[Any], Any] | None = None
     equal: Callable[[Any, Any], Any] | None = None
-    max_traces: int = 40
+    max_traces: int = DEFAULT_BUDGET
     concurrency: int | None = None
-    schedule: Schedule = "balanced"
+    schedule: Schedule = "auto"
     order: Order = "launch"
     seed: int | None = None
 
@@ -63,14 +70,81 @@ class VoteSettings:
         _checks.one_of("order", self.order, get_args(Order))
         if self.seed is not None:
             _checks.whole("seed", self.seed, -(2**128))
+        if self.abstain and not self.races and self._always_abstains():
+            raise ValueError(
+                f"with max_traces={self.max_traces}, even a unanimous vote would not pass "
+                f"{self.abstain} under {self.stop}"
+            )
+
+    def _always_abstains(self) -> bool:
+        count = self.count()
+        endings = Endings(self.stop_rule, self.abstain, count.is_predictable)
+        return look_ahead(count.columns(()), endings, 0).hopeless
 
     @property
     def weigh(self) -> Vote:
         """The vote that weighs each tally."""
         return self.vote.vote if isinstance(self.vote, PerField) else self.vote
 
-    @property
+    @cached_property
     def needs(self) -> frozenset[str]:
         """The scores that the stop rule, the vote and abstention read."""
         parts = (self.stop, self.weigh, self.abstain)
         return frozenset(name for part in parts for name in getattr(part, "needs", ()))
+
+    @cached_property
+    def stop_rule(self) -> Stop | None:
+        """`stop`, with the methods of a `Stop`."""
+        return None if self.stop is None else as_stop(self.stop)
+
+    @cached_property
+    def scorers(self) -> dict[int, Callable[[Ballot], Any]]:
+        """The functions that the stop rule and the vote apply to each ballot, by their ids."""
+        parts = (self.stop, self.weigh)
+        return {id(score): score for part in parts for score in getattr(part, "scorers", ())}
+
+    @property
+    def races(self) -> bool:
+        """Whether every trace is launched at once."""
+        return self.stop_rule is not None and self.stop_rule.races
+
+    @property
+    def by_finish(self) -> bool:
+        """Whether traces are counted as they finish."""
+        return self.races or self.order == "finish"
+
+    @cached_property
+    def measure(self) -> DeepConf | None:
+        """How confidence is measured, if anything reads it."""
+        if not (self.prune or self.needs):
+            return None
+        measure = self.prune or DeepConf(threshold=-math.inf)
+        return replace(measure, record=True) if "bottom" in self.needs else measure
+
+    def check_with(self, models: Sequence[Source]) -> None:
+        """Refuse a vote among these sources that could never work."""
+        if self.max_traces > len(models) and any(describe(model).greedy for model in models):
+            raise ValueError(
+                "a vote at temperature 0 would count copies of one reply as agreement: "
+                "sample at a temperature such as 0.7, or set max_traces=1"
+            )
+        threshold = self.prune and self.prune.threshold
+        fixed = threshold is not None and threshold > -math.inf
+        if len(models) > 1 and (fixed or self.needs - {"probability"}):
+            raise ValueError(
+                "DeepConf scores cannot be compared between models, so an Ensemble takes no fixed "
+                "threshold and no rule that reads them: use DeepConf(), which warms up each model"
+            )
+
+    def count(self) -> Count:
+        """A new count of no traces."""
+        return count_for(self.vote, self.stop_rule, self.max_traces)
+
+    def comparison(self, extractor: object, name: str) -> Callable[..., Any] | None:
+        """The ``key``, ``equal``, ``assign`` or ``family`` in force, if there is one.
+
+        They come all from one place: the vote, or else the user's arguments, or else `extractor`.
+        """
+        if hasattr(self.vote, "key"):
+            return getattr(self.vote, name, None)
+        return getattr(self if self.key or self.equal else extractor, name, None)

@@ -7,12 +7,11 @@ turn's reply and no more is spent. Otherwise it is the first ballot of an ordina
 import json
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from asyncstop._engine.ledger import Ledger, Steps
-from asyncstop._engine.live import LiveTrace
-from asyncstop._voting.reading import Reader
+from asyncstop._engine import Ledger
+from asyncstop._voting.reading import Exact, OtherReplies, Reading
 from asyncstop._voting.settings import VoteSettings
 from asyncstop._voting.voting import Voting
 from asyncstop.answers import JSON
@@ -55,30 +54,34 @@ class TurnVoting(Voting):
         compared = PerField(ignore=ignore).key
         if ignore and isinstance(settings.extract, JSON) and not (settings.key or settings.equal):
             settings = replace(settings, key=compared)
-        super().__init__(source, settings)
+        calls = _Calls(compared, lambda: self._voting) if tools else None
+        super().__init__(source, settings, calls)
         self._voting = always
         self._passed_on = False
-        if tools:
-            self._reader = _CallReader(settings, compared, lambda: self._voting)
 
-    def start(self, ledger: Ledger, decide: Callable[[Result], None]) -> None:
-        super().start(ledger, lambda result: decide(self._with_reply(result)))
+    def start(self, ledger: Ledger, decide: Callable[[Result], None], *more: Any) -> None:
+        super().start(ledger, lambda result: decide(self._with_reply(result)), *more)
 
-    def _step(self) -> None:
-        if self._voting:
-            return super()._step()
-        tries = len(self._traces)
-        last = self._traces[-1] if tries else None
-        if last is None or last.status is Status.FAILED:
-            if tries == min(OPENING_TRIES, self.settings.max_traces):
-                return self._finish(None, Reason.NO_VOTES)
-            return self._launch(tries + 1, tries + 1)
-        if last.key is not None or last.status is Status.DROPPED:
-            self._voting = self._stale = True
-        elif last in self._places or last in self._unjudged:
+    def _step(self) -> bool:
+        if not self._voting:
+            self._open()
+        return self._voting and super()._step()
+
+    def _open(self) -> None:
+        """Send one trace at a time, until one shows whether there is anything to vote on."""
+        tries = len(samples := self._pipeline.samples)
+        last = samples[-1] if samples else None
+        if last and (last.fault or last.trace.key is not None or last.trace.status == "dropped"):
+            self._voting = True
+        elif last and not last.ended:
+            return
+        elif last and last.trace.status is not Status.FAILED:
             self._passed_on = True
-            self._finish(None, Reason.NO_VOTES)
-        return None
+            self._finish(Reason.NO_VOTES, tries)
+        elif tries == min(OPENING_TRIES, self.settings.max_traces):
+            self._finish(Reason.NO_VOTES, tries)
+        else:
+            self._scheduler.send(1)
 
     def _with_reply(self, result: Result) -> Result:
         if self._passed_on:
@@ -91,47 +94,22 @@ class TurnVoting(Voting):
         return result
 
 
-@dataclass(frozen=True, slots=True)
-class _Calls:
-    """The key of a turn's tool calls, which no answer in words can equal."""
-
-    calls: frozenset[Hashable]
-
-
-class _CallReader(Reader):
+class _Calls(OtherReplies):
     """Counts tool calls as they stand, unseen by `extract`, `key` and `equal`."""
 
-    def __init__(
-        self,
-        settings: VoteSettings,
-        compared: Callable[[Any], Hashable],
-        voting: Callable[[], bool],
-    ) -> None:
-        super().__init__(settings)
+    def __init__(self, compared: Callable[[Any], Hashable], voting: Callable[[], bool]) -> None:
         self._compared = compared
         self._voting = voting
 
-    def read(self, trace: LiveTrace, done: Callable[[LiveTrace], None]) -> Steps:
-        def or_no_calls(trace: LiveTrace) -> None:
-            # Were free text to cast no vote, one stray call would beat any number of refusals.
-            if trace.key is None and self._voting():
-                trace.answer, trace.key = NO_CALLS, _Calls(frozenset())
-            done(trace)
-
-        if key := self._calls_in(text := trace.text):
-            trace.answer, trace.key = text, key
-            done(trace)
-        else:
-            yield from super().read(trace, or_no_calls)
-
-    def group_of(self, key: Hashable) -> Hashable:
-        return key if isinstance(key, _Calls) else super().group_of(key)
-
-    def _calls_in(self, text: str) -> _Calls | None:
+    def recognise(self, text: str) -> Reading | None:
         if not text.startswith(_CALLS_START):
             return None
         try:
             calls = [(c["name"], self._compared(c["arguments"])) for c in json.loads(text)]
         except (ValueError, LookupError, TypeError, RecursionError):
             return None  # Prose that only begins like a call.
-        return _Calls(frozenset(Counter(calls).items()))
+        return Reading(text, Exact(frozenset(Counter(calls).items())))
+
+    def unread(self) -> Reading | None:
+        # Were free text to cast no vote, one stray call would beat any number of refusals.
+        return Reading(NO_CALLS, Exact(frozenset())) if self._voting() else None

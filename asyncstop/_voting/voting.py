@@ -1,321 +1,217 @@
-"""The voting policy.
+"""The voting policy, which joins three jobs.
 
-A trace's *place* is its launch index, or its turn to finish under ``order="finish"``. A place is
-pending until its trace has been read (`Reader`) and judged (`Pruner`); then it goes on the `Board`
-as a ballot or a blank. After each change, `_advance`
+- `Pipeline` takes each trace from its first chunk to a ballot.
+- `Decider` counts the ballots in order, as the reference would, and works out what the pending
+  traces could still change.
+- `Scheduler` sends the traces.
 
-1. replays the reference over the places that are newly known in order, asking the stop rule;
-2. asks what the pending places could still change (`look_ahead`), and decides if nothing;
-3. cancels traces past the horizon, and launches as many as the schedule wants.
+After anything happens to a trace, `Voting._advance` counts what it can, ends the vote if the
+result is certain, and otherwise cancels and sends traces to suit the new outlook.
 """
 
-import math
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from enum import Enum, auto
+from functools import partial
+from typing import Any, NoReturn
 
 from asyncstop import _checks
-from asyncstop._engine.ledger import Ledger
-from asyncstop._engine.live import LiveTrace
-from asyncstop._voting.board import Board
-from asyncstop._voting.conclusion import conclude
-from asyncstop._voting.outlook import Outlook, look_ahead
-from asyncstop._voting.pruning import Pruner
-from asyncstop._voting.reading import Reader
-from asyncstop._voting.schedule import likely_read
+from asyncstop._engine import Ledger, Steps
+from asyncstop._engine.waiting import ask
+from asyncstop._voting.announcing import Announcer
+from asyncstop._voting.conclusion import conclude, failure_of
+from asyncstop._voting.deciding import Decider
+from asyncstop._voting.grouping import Groups
+from asyncstop._voting.pipeline import Pipeline
+from asyncstop._voting.planning import Planner
+from asyncstop._voting.pruning import pruners_for
+from asyncstop._voting.reading import OtherReplies, Reader
+from asyncstop._voting.samples import Sample
+from asyncstop._voting.scheduling import Scheduler
 from asyncstop._voting.settings import VoteSettings
-from asyncstop.events import ThresholdSet, VoteCast
-from asyncstop.results import Candidate, Reason, Result, Status
-from asyncstop.rules import Ballot, DeepConf, Majority, Tally
-from asyncstop.rules._stops import as_stop
-from asyncstop.sources import Chunk, Source, TraceRequest, describe, members_of, trace_seed
+from asyncstop.results import Candidate, Reason, Result, Status, Trace
+from asyncstop.sources import Source, members_of, trace_seed
 
-GIVE_UP_AFTER = 8
-"""With a stop rule, the run ends if none of this many first traces is readable or dropped."""
+_WORK_PER_PAUSE = 64
+"""How many traces are counted, or sent, before other tasks get a turn."""
+
+
+class _Phase(Enum):
+    NEW = auto()
+    VOTING = auto()
+    PAUSED = auto()
+    DONE = auto()
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 class Voting:
-    """Samples `source` until the vote is settled."""
+    """Samples `source` until the vote is settled.
 
-    _ledger: Ledger
-    _decide: Callable[[Result], None]
+    Args:
+        others: Replies that vote although they are not answers.
+    """
 
-    def __init__(self, source: Source, settings: VoteSettings) -> None:
+    def __init__(
+        self, source: Source, settings: VoteSettings, others: OtherReplies | None = None
+    ) -> None:
         _checks.function("source", source)
+        settings.check_with(members_of(source))
         self.source, self.settings = source, settings
-        self._members = members_of(source)
-        _refuse_what_cannot_work(self._members, settings)
-        self._stop = None if settings.stop is None else as_stop(settings.stop)
-        self._races = self._stop is not None and self._stop.races
-        self._by_finish = self._races or settings.order == "finish"
-        self._seed = secrets.randbits(63) if settings.seed is None else settings.seed
-        self._reader = Reader(settings)
-        self._board = Board(settings)
-        self._measure = _measure(settings)
-        budget, models = settings.max_traces, len(self._members)
-        scored = bool(settings.needs) or not isinstance(settings.weigh, Majority)
-        self._pruners = [
-            Pruner(self._measure, len(range(turn, budget, models)), scored=scored)
-            for turn in range(models)
-            if self._measure
-        ]
-        self._held = sum(pruner.warmup for pruner in self._pruners if pruner.holds_warmup)
-        self._first_stop = self._held if settings.prune and settings.prune.strict else 1
-        self._traces: list[LiveTrace] = []
-        self._unjudged: dict[LiveTrace, None] = {}  # Read, but waiting for the threshold.
-        self._places: dict[LiveTrace, int] = {}
-        self._ungrouped: dict[int, LiveTrace] = {}  # Judged, but waiting for `equal`.
-        self._alive: dict[int, bool] = {}  # Which of the first traces were readable or dropped.
-        self._asked = self._streaming = 0
-        self._grouping = self._advancing = self._stale = self._done = False
-        if settings.abstain and self._outlook().hopeless:
-            raise ValueError(
-                f"with max_traces={budget}, even a unanimous vote would not pass "
-                f"{settings.abstain} under {settings.stop}"
-            )
+        self._others = others or OtherReplies()
+        self._phase = _Phase.NEW
+        self._grouping: Sample | None = None
 
-    def start(self, ledger: Ledger, decide: Callable[[Result], None]) -> None:
-        self._ledger, self._decide = ledger, decide
+    def start(
+        self,
+        ledger: Ledger,
+        decide: Callable[[Result], None],
+        fail: Callable[[Exception], None] = _raise,
+    ) -> None:
+        settings, models = self.settings, members_of(self.source)
+        seed = secrets.randbits(63) if settings.seed is None else settings.seed
+        self._ledger, self._decide, self._fail = ledger, decide, fail
+        self._extractor = extractor = settings.extract
+        if hasattr(extractor, "bind"):
+            self._extractor = extractor.bind(partial(ask, ledger, trace_seed(seed, -(2**20))))
+        reader = Reader(settings, self._extractor, self._others)
+        pruners = pruners_for(settings, len(models))
+        self._groups = Groups(settings, self._extractor, reader.values)
+        self._announcer = Announcer(ledger, settings, self._groups)
+        warmup = sum(pruner.warmup for pruner in pruners if pruner.holds_warmup)
+        self._decider = Decider(settings, self._groups, warmup)
+        self._pipeline = Pipeline(
+            ledger,
+            settings,
+            models,
+            reader,
+            pruners,
+            on_placed=self._place,
+            on_change=self._advance,
+        )
+        self._scheduler = Scheduler(
+            ledger,
+            settings,
+            models,
+            self._pipeline,
+            self._decider,
+            seed=seed,
+            on_change=self._advance,
+        )
+        self._planner = Planner(self._decider, self._scheduler, self._pipeline)
+        self._phase = _Phase.VOTING
         self._advance()
 
     def interrupt(self, reason: Reason) -> None:
-        for trace in list(self._unjudged):
-            self._seat(trace)
-        for place, trace in sorted(self._ungrouped.items()):
-            # There is no time to await `equal`, so an async one leaves the answer in its own group.
-            if self._reader.group_of(trace.key) is None:
-                self._ledger.perform(self._reader.group(trace.key, lambda: None))
-            self._cast(place, trace)
-        self._finish(None, reason)
+        self._pipeline.release()
+        self._finish(reason, len(self._decider.places))
 
     def standing(self) -> tuple[Any, tuple[Candidate, ...]]:
-        if self._ungrouped:
-            waiting = map(self._ballot, self._ungrouped.values())
-            tally = Tally([*self._board.whole().ballots, *waiting], self.settings.weigh)
-            candidates = tally.candidates(tally.leader)
-            return candidates[0].answer, candidates
-        result, _ = self._board.count(None, Reason.CANCELLED, None)
+        if self._phase is _Phase.NEW:
+            return None, ()
+        result, _ = self._decider.recount().result(Reason.CANCELLED)
         return result.answer, result.tally
 
-    # One trace, from its first chunk to the board.
-
-    def _on_chunk(self, trace: LiveTrace, chunk: Chunk) -> None:
-        if trace.gauge and trace.gauge.feed(chunk):
-            self._seat(trace, dropped=True)
-            self._advance()
-
-    def _on_closed(self, trace: LiveTrace) -> None:
-        self._streaming -= 1
-        if self._done:
-            return
-        if trace.outcome in (Status.FINISHED, Status.TRUNCATED) and trace.gauge:
-            trace.gauge.finish()
-        if trace.outcome is Status.FINISHED:
-            trace.outcome = None  # If the run ends while its key is awaited, it was cancelled.
-            self._ledger.perform(self._reader.read(trace, self._on_answer))
-            if trace.outcome is not None:
-                return  # It was read inline, and the vote has moved on already.
-        elif trace not in self._places:
-            self._on_read(trace)
-        self._advance()
-
-    def _on_answer(self, trace: LiveTrace) -> None:
-        if not self._done and trace not in self._places:
-            trace.outcome = Status.FINISHED
-            self._on_read(trace)
-            self._advance()
-
-    def _on_read(self, trace: LiveTrace) -> None:
-        if not self._pruners:
-            return self._seat(trace)
-        pruner = self._pruners[trace.request.index % len(self._pruners)]
-        if pruner.is_warmup(trace):
-            self._note_life(trace, trace.answer is not None)
-        self._unjudged[trace] = None
-        judged = [trace]
-        if pruner.ended(trace):
-            assert pruner.threshold is not None
-            self._ledger.emit(ThresholdSet(pruner.threshold, pruner.window, trace.model))
-            judged = self._traces[self._pruners.index(pruner) :: len(self._pruners)]
-        for other in judged:
-            if other not in self._places:
-                dropped = pruner.drops(other)
-                if dropped or (dropped is not None and other in self._unjudged):
-                    self._seat(other, dropped=dropped)
-        return None
-
-    def _seat(self, trace: LiveTrace, *, dropped: bool = False) -> None:
-        """End a trace and give it its place."""
-        self._unjudged.pop(trace, None)
-        place = len(self._places) if self._by_finish else trace.request.index
-        self._places[trace] = place
-        self._note_life(trace, dropped or trace.answer is not None)
-        self._ledger.end(trace, Status.DROPPED if dropped else trace.outcome or Status.CANCELLED)
-        if trace.status is not Status.FINISHED or trace.key is None:
-            self._board.put(place, None)
-        elif self._reader.group_of(trace.key) is None:
-            self._ungrouped[place] = trace
-        else:
-            self._cast(place, trace)
-
-    def _cast(self, place: int, trace: LiveTrace) -> None:
-        if (group := self._reader.group_of(trace.key)) is not None:
-            trace.key = group
-        self._board.put(place, self._ballot(trace))
-        tally = self._board.whole()
-        self._ledger.emit(VoteCast(trace.index, trace.answer, tally.candidates(tally.leader, 10)))
-
-    def _ballot(self, trace: LiveTrace) -> Ballot:
-        # Until the window is known, scores would depend on which warm-up trace ended last.
-        final = self._held or not any(pruner.warmup for pruner in self._pruners)
-        scores = trace.gauge.scores(ended=True) if trace.gauge and final else None
-        return Ballot(trace.index, trace.key, trace.answer, scores, trace.text)
-
-    def _note_life(self, trace: LiveTrace, alive: bool) -> None:
-        if trace.request.index < GIVE_UP_AFTER or (alive and self._by_finish):
-            self._alive.setdefault(trace.request.index, alive)
-
-    def _on_grouped(self) -> None:
-        self._grouping = False
-        for place, trace in sorted(self._ungrouped.items()):
-            if self._reader.group_of(trace.key) is not None:
-                self._cast(place, self._ungrouped.pop(place))
-        self._advance()
-
-    # The vote as a whole.
+    def _place(self, sample: Sample) -> None:
+        self._decider.place(sample)
+        self._scheduler.learn(sample.trace)
+        if sample.ballot and self._groups.expect(sample.ballot.key):
+            self._announcer.announce(sample.ballot)
 
     def _advance(self) -> None:
-        # A synchronous `equal` calls back in here, so loop instead of nesting.
-        self._stale = True
-        if not self._advancing:
-            self._advancing = True
-            while self._stale and not self._done:
-                self._stale = False
-                self._step()
-            self._advancing = False
+        while self._phase is _Phase.VOTING and self._step():
+            if not self._ledger.perform(self._pause(), self._resume):
+                self._phase = _Phase.PAUSED
 
-    def _step(self) -> None:
-        board, stop, settings = self._board, self._stop, self.settings
-        in_doubt = stop is not None and not any(self._alive.values())
-        if in_doubt and len(self._alive) == GIVE_UP_AFTER:
-            return self._finish(GIVE_UP_AFTER, Reason.NO_VOTES)
-        while stop and self._asked < board.prefix:
-            self._asked += 1
-            tallies = board.tallies(self._asked) if self._asked >= self._first_stop else {}
-            if tallies and all(map(stop, tallies.values())):
-                return self._finish(self._asked, Reason.DECIDED)
-        if board.prefix == settings.max_traces:
-            return self._finish(None, Reason.EXHAUSTED)
-        if not self._grouping and (trace := self._ungrouped.get(board.prefix)):
-            self._grouping = True
-            self._ledger.perform(self._reader.group(trace.key, self._on_grouped))
-            if self._stale:
-                return None
+    def _pause(self) -> Steps:
+        yield self._ledger.pause()
 
-        outlook = self._outlook()
-        if outlook.settled and not in_doubt:
-            _, winner = board.count(outlook.horizon, Reason.SETTLED, stop)
-            assert winner is not None
-            place = self._places[next(t for t in self._traces if t.index == winner.index)]
-            if place < board.prefix or self._reader.has_one_form(winner.answer):
-                return self._finish(outlook.horizon, Reason.SETTLED)
-            # The winning key is known, but an earlier trace may yet give it in other words.
-            outlook = Outlook(place, place)
-        # Until something but a failure comes in, the run may yet have to raise instead.
-        first = self._traces[:GIVE_UP_AFTER]
-        if outlook.hopeless and any(t in self._places and t.error is None for t in first):
-            return self._finish(outlook.horizon, Reason.HOPELESS)
-        if not self._by_finish:
-            for trace in self._traces[outlook.horizon :]:
-                if trace not in self._places and trace not in self._unjudged:
-                    self._ledger.end(trace, Status.CANCELLED)
-        needed = min(outlook.needed, GIVE_UP_AFTER) if in_doubt else outlook.needed
-        for trace in self._traces[board.prefix : needed]:
-            trace.request.speculative = False
-        return self._launch(min(self._wanted(needed, in_doubt), outlook.horizon), needed)
+    def _resume(self) -> None:
+        self._phase = _Phase.VOTING
+        self._advance()
 
-    def _outlook(self) -> Outlook:
-        board, settings = self._board, self.settings
-        if board.prefix < self._held:
-            return Outlook(self._held, settings.max_traces)
-        if self._races or not (self._stop or settings.abstain):
-            return Outlook(settings.max_traces, settings.max_traces)
-        return look_ahead(
-            list(board.columns.values()),
-            board.prefix,
-            len(self._traces),
-            self._stop,
-            settings.abstain,
-            majority=isinstance(settings.vote, Majority),
+    def _step(self) -> bool:
+        """Do what can be done now, up to a limit. Say whether the limit was reached."""
+        for _ in range(_WORK_PER_PAUSE):
+            if not self._is_countable(self._decider.next_sample()):
+                return self._act_on_outlook()
+            if reason := self._decider.count_next():
+                self._finish(reason, self._decider.counted)
+                return False
+        return True
+
+    def _is_countable(self, sample: Sample | None) -> bool:
+        """Whether `sample` can be counted. If its key needs a group first, that is begun."""
+        if sample is None or sample.ballot is None:
+            return sample is not None
+        if not self._groups.knows(sample.ballot.key) and self._grouping is not sample:
+            self._grouping = sample
+            self._ledger.perform(self._group(sample), self._advance)
+        if known := self._groups.knows(sample.ballot.key):
+            self._announcer.announce(sample.ballot)
+        return known
+
+    def _group(self, sample: Sample) -> Steps:
+        try:
+            yield from self._groups.group(sample.trace.key)
+        except Exception as fault:
+            self._decider.fault_next(sample, fault)
+
+    def _act_on_outlook(self) -> bool:
+        outlook, targets = self._planner.plan()
+        if outlook.settled:
+            self._finish(Reason.SETTLED, outlook.horizon)
+        elif outlook.hopeless and self._decider.has_a_reply:  # Or it may have to raise instead.
+            self._finish(Reason.HOPELESS, outlook.horizon)
+        elif fault := self._decider.fault_before(outlook.needed):
+            self._close()
+            self._fail(fault)
+        else:
+            self._scheduler.revise(targets)
+            return all(self._scheduler.send_next(targets) for _ in range(_WORK_PER_PAUSE))
+        return False
+
+    def _finish(self, reason: Reason, read: int) -> None:
+        """End the vote on the first `read` places, of which some may still be pending."""
+        decider = self._decider
+        while decider.counted < read:
+            self._group_at_once(decider.at(decider.counted))
+            decider.pass_next()
+        result, winner = decider.result(reason)
+        samples = [sample for sample in decider.places[:read] if sample]
+        for sample in samples:
+            if sample.ballot:
+                self._announcer.announce(sample.ballot)
+                sample.trace.voted, sample.trace.key = True, self._groups.name(sample.ballot.key)
+        traces = self._close()
+        own = [t for s in samples if (t := traces[s.trace.index]).status is not Status.CANCELLED]
+        if not reason.cuts_short and (failure := failure_of(own)):
+            return self._fail(failure)
+        threshold, window = self._pipeline.calibration()
+        result = replace(
+            result,
+            winner=winner and traces[winner.index],
+            traces=traces,
+            threshold=threshold,
+            window=window,
+            finish_order=self.settings.by_finish,
         )
+        return self._decide(conclude(result, own, self.settings, self._extractor))
 
-    def _wanted(self, needed: int, in_doubt: bool) -> int:
-        """How many traces the schedule would have launched by now."""
-        board, settings = self._board, self.settings
-        budget = settings.max_traces
-        if settings.schedule == "eager" or self._races or len(self._traces) == budget:
-            return budget
-        # Under a token budget, a spare trace could starve those that are needed.
-        frugal = settings.schedule == "frugal" or self._ledger.has_budget
-        if frugal or self._stop is None or (in_doubt and self._alive):
-            return needed
-        if board.prefix < self._held:
-            return self._held
-        columns = list(board.columns.values())
-        return max(needed, likely_read(columns, board.prefix, board.placed, needed, self._stop))
+    def _group_at_once(self, sample: Sample | None) -> None:
+        """There is no time to wait, so a key whose comparison is async stays in its own group."""
+        if sample and sample.ballot and not self._groups.knows(sample.ballot.key):
+            with suppress(Exception):  # The reference may never have come to this key.
+                if not self._ledger.perform(
+                    steps := self._groups.group(sample.ballot.key), self._advance
+                ):
+                    self._ledger.stop(steps)
 
-    def _launch(self, wanted: int, needed: int) -> None:
-        cap = self.settings.concurrency or math.inf
-        while (index := len(self._traces)) < wanted and self._streaming < cap:
-            k = self._measure.k if self._measure else 0
-            trace = self._ledger.launch(
-                self._members[index % len(self._members)],
-                TraceRequest(index, trace_seed(self._seed, index), k, speculative=index >= needed),
-                on_chunk=self._on_chunk if self._measure else None,
-                on_closed=self._on_closed,
-            )
-            if trace is None:
-                break
-            self._traces.append(trace)
-            self._streaming += 1
-            if self._pruners:
-                self._pruners[index % len(self._pruners)].watch(trace)
-
-    def _finish(self, read: int | None, reason: Reason) -> None:
-        self._done = True
-        stop = None if reason.cuts_short else self._stop
-        result, winner = self._board.count(read, reason, stop)
-        voters = {ballot.index for ballot in self._board.whole(read).ballots}
-        for trace in self._traces:
-            trace.voted = trace.index in voters
-        traces = self._ledger.close_all()
-        own = [traces[trace.index] for trace in self._traces[:read]]
-        result = replace(result, traces=traces, finish_order=self._by_finish)
-        if len(self._pruners) == 1 and (pruner := self._pruners[0]).threshold is not None:
-            threshold = pruner.threshold if pruner.threshold > -math.inf else None
-            result = replace(result, threshold=threshold, window=pruner.window)
-        self._decide(conclude(result, winner and traces[winner.index], own, self.settings))
-
-
-def _measure(settings: VoteSettings) -> DeepConf | None:
-    """How confidence is measured, if anything reads it."""
-    if not (settings.prune or settings.needs):
-        return None
-    measure = settings.prune or DeepConf(threshold=-math.inf)
-    return replace(measure, record=True) if "bottom" in settings.needs else measure
-
-
-def _refuse_what_cannot_work(members: tuple[Source, ...], settings: VoteSettings) -> None:
-    if settings.max_traces > len(members) and any(describe(m).greedy for m in members):
-        raise ValueError(
-            "a vote at temperature 0 would count copies of one reply as agreement: "
-            "sample at a temperature such as 0.7, or set max_traces=1"
-        )
-    threshold = settings.prune and settings.prune.threshold
-    fixed = threshold is not None and threshold > -math.inf
-    if len(members) > 1 and (fixed or settings.needs - {"probability"}):
-        raise ValueError(
-            "DeepConf scores cannot be compared between models, so an Ensemble takes no fixed "
-            "threshold and no rule that reads them: use DeepConf(), which warms up each model"
-        )
+    def _close(self) -> tuple[Trace, ...]:
+        self._phase = _Phase.DONE
+        self._pipeline.cancel_from(0)
+        return self._ledger.close_all()

@@ -11,7 +11,7 @@ from typing import Any, Self, final
 import anyio
 
 from asyncstop import _checks
-from asyncstop.cosq import _prompts
+from asyncstop.cosq import prompts
 from asyncstop.sources import (
     Chunk,
     DescribedSource,
@@ -104,14 +104,14 @@ class PromptCache:
         if smallest is not None:
             _checks.whole("caches_from", smallest)
         self._smallest = smallest
-        self._prompts: set[str] = set()
+        self.prompts: set[str] = set()
 
     def read(self, messages: Messages) -> int | None:
         """How many tokens of this prompt are cached, or None if there is no cache."""
         if self._smallest is None:
             return None
         prompt = json.dumps(messages)
-        return estimate_tokens(len(prompt)) if prompt in self._prompts else 0
+        return estimate_tokens(len(prompt)) if prompt in self.prompts else 0
 
     def write(self, messages: Messages) -> None:
         """Keep this prompt, if it is long enough."""
@@ -119,7 +119,7 @@ class PromptCache:
             self._smallest
             and estimate_tokens(len(prompt := json.dumps(messages))) >= self._smallest
         ):
-            self._prompts.add(prompt)
+            self.prompts.add(prompt)
 
 
 def _trace(
@@ -153,24 +153,24 @@ def _reply(prompt: str, dice: random.Random) -> tuple[str, bool]:
     answers = _OPTION.findall(prompt) or [str(number) for number in mind.sample(range(100), 4)]
     favourite = mind.choice(answers)
     answer = favourite if dice.random() < mind.uniform(0.3, 1.3) else dice.choice(answers)
-    if prompt.endswith(_prompts.MAY_DECLINE) and dice.random() < 0.1:
-        answer = _prompts.DECLINE
+    if prompt.endswith(prompts.MAY_DECLINE) and dice.random() < 0.1:
+        answer = prompts.DECLINE
     reasoning = " ".join(dice.choices(_FILLER, k=dice.randint(12, 40)))
     return f"{reasoning.capitalize()}.\nAnswer: {answer}", answer == favourite
 
 
 def _cosq_stage(prompt: str, dice: random.Random) -> str | None:
     """The reply to CoSQ's list, probe or check, if `prompt` is one."""
-    if prompt.endswith((_prompts.LIST, _prompts.TAGGED_LIST)):
+    if prompt.endswith((prompts.LIST, prompts.TAGGED_LIST)):
         tags = ["[critical] ", "[critical] ", "[supporting] ", "[critical] "]
-        tagged = prompt.endswith(_prompts.TAGGED_LIST)
+        tagged = prompt.endswith(prompts.TAGGED_LIST)
         return "\n".join(
             f"- {tag if tagged else ''}What is mock fact {number}?"
             for number, tag in enumerate(tags[: dice.randint(2, 4)], 1)
         )
-    if prompt.endswith(_prompts.CHECK):
+    if prompt.endswith(prompts.CHECK):
         return "CONSISTENT" if dice.random() < 0.95 else "CONTRADICTORY"
-    probes = _prompts.CLAIM_PROBE, _prompts.ROLE_PROBE, _prompts.GRADED_PROBE, _prompts.BINARY_PROBE
+    probes = prompts.CLAIM_PROBE, prompts.ROLE_PROBE, prompts.GRADED_PROBE, prompts.BINARY_PROBE
     if not prompt.endswith(probes):
         return None
     score = dice.choice((30, 70, 80, 85, 90, 90, 95, 95, 95, 100, 100, 100))
@@ -178,7 +178,7 @@ def _cosq_stage(prompt: str, dice: random.Random) -> str | None:
     fields = {
         "Role": "critical" if dice.random() < 0.7 else "supporting",
         "Claim": f"Mock claim {dice.randrange(100)} holds.",
-        "Confidence": certainty if prompt.endswith(_prompts.BINARY_PROBE) else score,
+        "Confidence": certainty if prompt.endswith(prompts.BINARY_PROBE) else score,
     }
     return "\n".join(
         f"{label}: {said}" for label, said in fields.items() if f"\n{label}: <" in prompt

@@ -7,8 +7,7 @@ from typing import Any, get_args
 import click
 import msgspec
 
-from asyncstop._voting.schedule import Schedule
-from asyncstop._voting.settings import Order
+from asyncstop._voting.settings import Order, Schedule
 from asyncstop._wire.api import ApiName
 from asyncstop.cosq._gates import Aggregator, OnEmpty
 from asyncstop.strategies import STRATEGIES, Endpoint, Rules, Strategy, _names

@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncstop._sampling import default_temperature
 from asyncstop._voting.settings import VoteSettings
-from asyncstop.cosq import _prompts
+from asyncstop.cosq import prompts
 from asyncstop.cosq._gates import Gate
 from asyncstop.sources import Model, Source, TraceRequest, trace_seed
 
@@ -63,7 +63,7 @@ class Plan:
 
     def source(self, *parts: str, voted: bool = False) -> Source:
         """A source for a fresh conversation: the question, followed by `parts`."""
-        prompt = _prompts.compose(self.question, self.options, *parts)
+        prompt = prompts.compose(self.question, self.options, *parts)
         settings = {"temperature": default_temperature(voted=voted), **self.sampling}
         return self.model([*self.preamble, {"role": "user", "content": prompt}], **settings)
 

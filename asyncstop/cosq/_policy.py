@@ -7,16 +7,15 @@ from typing import Any
 
 from asyncstop._engine.ledger import Ledger
 from asyncstop._engine.live import LiveTrace
-from asyncstop._voting.settings import VoteSettings
+from asyncstop._voting.reading import Exact, OtherReplies, Reading
 from asyncstop._voting.voting import Voting
 from asyncstop.answers import Choice
-from asyncstop.cosq import _prompts
+from asyncstop.cosq import prompts
 from asyncstop.cosq._plan import Plan
 from asyncstop.cosq._questioning import Questioning, settle
 from asyncstop.cosq._records import CoSQResult
 from asyncstop.cosq._replies import Verdict, declines
 from asyncstop.results import Candidate, Reason, Result, Status
-from asyncstop.rules import PerField
 from asyncstop.sources import Chunk
 
 CONFIDENT = 0.75
@@ -31,7 +30,6 @@ class SelfQuestioning:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._settings = _counting_refusals(plan.answering)
         self._questioning = plan.form and Questioning(plan, plan.form)
         self._adaptive = bool(plan.form and plan.form.adaptive and not plan.gate_only)
         self._evidence = ""
@@ -61,20 +59,20 @@ class SelfQuestioning:
 
     def _vote(self, *parts: str) -> Voting:
         plan = self._plan
-        leave = "" if plan.gate_only else _prompts.MAY_DECLINE
+        leave = "" if plan.gate_only else prompts.MAY_DECLINE
         source = plan.source(*parts, f"{plan.instruction} {leave}".strip(), voted=plan.voted)
-        return Voting(source, self._settings)
+        return Voting(source, plan.answering, _Refusals(plan.answering.extract))
 
     def _on_gate(self, objection: str | None) -> None:
         if objection:
             return self._abstain(Reason.GATED, objection)
         plan, questioning, tone = self._plan, self._questioning, ""
         if questioning and plan.form and not plan.gate_only:
-            heading = _prompts.CLAIMS if plan.form.claims else _prompts.KNOWN
-            self._evidence = _prompts.evidence(heading, questioning.accept())
+            heading = prompts.CLAIMS if plan.form.claims else prompts.KNOWN
+            self._evidence = prompts.evidence(heading, questioning.accept())
             if self._adaptive and not plan.options:
                 sure = (questioning.score or 0.0) >= CONFIDENT
-                tone = _prompts.PLAINLY if sure else _prompts.CAUTIOUSLY
+                tone = prompts.PLAINLY if sure else prompts.CAUTIOUSLY
         self._voting = self._vote(self._evidence, tone)
         return self._voting.start(self._ledger, self._on_draft)
 
@@ -95,7 +93,7 @@ class SelfQuestioning:
         if option := dict(zip(ascii_uppercase, plan.options, strict=False)).get(shown):
             shown = f"{shown}. {option}"
         self._ledger.launch(
-            plan.source(self._evidence, _prompts.proposal(shown), _prompts.CHECK),
+            plan.source(self._evidence, prompts.proposal(shown), prompts.CHECK),
             plan.request(self._questioning.launched),
             on_chunk=self._on_check_chunk,
             on_closed=self._on_check_closed,
@@ -141,23 +139,17 @@ class SelfQuestioning:
 
 
 def _is_decline(answer: object) -> bool:
-    return isinstance(answer, str) and answer == _prompts.DECLINE
+    return isinstance(answer, str) and answer == prompts.DECLINE
 
 
-def _counting_refusals(settings: VoteSettings) -> VoteSettings:
-    """`settings` with "I don't know" as a candidate, so that one guess cannot outvote many."""
-    extract, key, equal = settings.extract, settings.key, settings.equal
-    if not (key or equal or isinstance(settings.vote, PerField)):
-        key, equal = getattr(extract, "key", None), getattr(extract, "equal", None)
+class _Refusals(OtherReplies):
+    """Makes "I don't know" a candidate, so that one guess cannot outvote many."""
 
-    def read(text: str) -> Any:
+    def __init__(self, extract: Callable[[str], Any]) -> None:
+        self._extract = extract
+
+    def recognise(self, text: str) -> Reading | None:
         # An option may itself say "I have no comment".
-        declined = declines(text) and not (isinstance(extract, Choice) and extract(text))
-        return _prompts.DECLINE if declined else extract(text)
-
-    return replace(
-        settings,
-        extract=read,
-        key=key and (lambda answer: answer if _is_decline(answer) else key(answer)),
-        equal=equal and (lambda a, b: not (_is_decline(a) or _is_decline(b)) and equal(a, b)),
-    )
+        if not declines(text) or (isinstance(self._extract, Choice) and self._extract(text)):
+            return None
+        return Reading(prompts.DECLINE, Exact(prompts.DECLINE))

@@ -15,11 +15,12 @@ from functools import partial
 from asyncstop._engine.ledger import Ledger
 from asyncstop._engine.live import LiveTrace
 from asyncstop._voting.conclusion import raise_if_all_failed
-from asyncstop.cosq import _prompts
+from asyncstop.cosq import prompts
 from asyncstop.cosq._gates import BEST, WORST, Item, Ruling
 from asyncstop.cosq._plan import Form, Plan
 from asyncstop.cosq._records import GateDecided, Need, NeedListed, NeedScored, State
 from asyncstop.cosq._replies import NeedList, ProbeReply, Reader
+from asyncstop.errors import SetupError
 from asyncstop.results import Status
 from asyncstop.sources import Chunk
 
@@ -44,7 +45,7 @@ class Questioning:
 
     def __init__(self, plan: Plan, form: Form) -> None:
         self._plan, self._form = plan, form
-        self._source = plan.source(_prompts.TAGGED_LIST if form.tagged else _prompts.LIST)
+        self._source = plan.source(prompts.TAGGED_LIST if form.tagged else prompts.LIST)
         self._list = NeedList(plan.max_needs, tagged=form.tagged)
         self._listed = self._list.needs
         self._all: list[_Probe] = []  # Supporting needs too, which are never sent.
@@ -128,7 +129,7 @@ class Questioning:
         for probe in self._probes():
             if probe.trace is None and self._streaming < (self._plan.concurrency or math.inf):
                 probe.trace = self._ledger.launch(
-                    self._plan.source(_prompts.point(probe.need.text), self._form.probe),
+                    self._plan.source(prompts.point(probe.need.text), self._form.probe),
                     self._plan.request(self.launched),
                     on_chunk=partial(self._on_probe_chunk, probe),
                     on_closed=partial(self._on_probe_closed, probe),
@@ -215,6 +216,8 @@ _FAULTS: tuple[State, ...] = ("unreadable", "truncated", "failed")
 def settle(ledger: Ledger, trace: LiveTrace, reader: Reader) -> Status:
     """End a trace whose stream has closed, let `reader` have its last line, and give its status."""
     ledger.end(trace, trace.outcome or Status.CANCELLED)
+    if isinstance(trace.error, SetupError):
+        raise trace.error
     if trace.status is Status.FINISHED:
         reader.finish()
     return trace.status

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, final, get_args
 from asyncstop import _checks
 from asyncstop._voting.settings import VoteSettings
 from asyncstop.answers import Choice, FinalAnswer
-from asyncstop.cosq import _prompts
+from asyncstop.cosq import prompts
 from asyncstop.cosq._gates import AGGREGATORS, Aggregator, Gate, OnEmpty
 from asyncstop.cosq._plan import MAX_NEEDS, Form, Plan
 from asyncstop.cosq._policy import SelfQuestioning
@@ -117,7 +117,7 @@ class CoSQ(Run):
         )
         if instruction is None:
             marking = getattr(answering.extract, "instruction", default.instruction)
-            instruction = f"{_prompts.THINK} {marking}"
+            instruction = f"{prompts.THINK} {marking}"
         plan = Plan(
             model=model,
             question=question,
@@ -177,7 +177,7 @@ class GroundedCoSQ(CoSQ):
     By default the minimum score must reach 0.8, and `evidence` is 0.8. See `CoSQ`.
     """
 
-    _form = Form(gate=Gate(0.8, "minimum"), probe=_prompts.CLAIM_PROBE)
+    _form = Form(gate=Gate(0.8, "minimum"), probe=prompts.CLAIM_PROBE)
 
 
 @final
@@ -187,7 +187,7 @@ class CriticalCoSQ(CoSQ):
     By default the mean score must reach 0.7, and `evidence` is 0.4. See `CoSQ`.
     """
 
-    _form = Form(gate=Gate(0.7, "mean"), probe=_prompts.CLAIM_PROBE, evidence=0.4, tagged=True)
+    _form = Form(gate=Gate(0.7, "mean"), probe=prompts.CLAIM_PROBE, evidence=0.4, tagged=True)
 
 
 @final
@@ -202,7 +202,7 @@ class AdaptiveCoSQ(CoSQ):
     takes = _EVERY_GATE | {"critical_mean", "critical_minimum"}
     _form = Form(
         gate=Gate(0.6, "mean", critical_mean=0.65, critical_minimum=0.4),
-        probe=_prompts.ROLE_PROBE,
+        probe=prompts.ROLE_PROBE,
         evidence=0.4,
         adaptive=True,
     )
@@ -212,7 +212,7 @@ class AdaptiveCoSQ(CoSQ):
 class GradedCoSQ(CoSQ):
     """Gets a score for every need, but no claim. The defaults are those of `GroundedCoSQ`."""
 
-    _form = Form(gate=Gate(0.8, "minimum"), probe=_prompts.GRADED_PROBE, claims=False)
+    _form = Form(gate=Gate(0.8, "minimum"), probe=prompts.GRADED_PROBE, claims=False)
 
 
 @final
@@ -223,7 +223,7 @@ class BinaryCoSQ(CoSQ):
     """
 
     takes = _EVERY_GATE - {"evidence"} | {"on_empty"}
-    _form = Form(gate=Gate(1.0, "mean"), probe=_prompts.BINARY_PROBE, claims=False, binary=True)
+    _form = Form(gate=Gate(1.0, "mean"), probe=prompts.BINARY_PROBE, claims=False, binary=True)
 
 
 @final

@@ -9,7 +9,7 @@ from typing import Any
 
 from opentelemetry.trace import Span, StatusCode, TracerProvider, get_tracer
 
-from asyncstop import driver
+from asyncstop._engine import driver
 from asyncstop.results import Result, Trace
 
 __all__ = ["instrument", "uninstrument"]

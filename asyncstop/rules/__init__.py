@@ -2,7 +2,11 @@
 
 from asyncstop._confidence import deepconf_online_stop, deepconf_stop_threshold
 from asyncstop.rules._abstain import Abstain
-from asyncstop.rules._counts import (
+from asyncstop.rules._confident import CGES, Consensus
+from asyncstop.rules._deepconf import DeepConf
+from asyncstop.rules._diminishing import DiminishingReturns
+from asyncstop.rules._fields.vote import PerField
+from asyncstop.rules._margins import (
     AdaptiveConsistency,
     AnytimeValid,
     Dirichlet,
@@ -11,13 +15,10 @@ from asyncstop.rules._counts import (
     LeaderShare,
     adaptive_consistency_stop,
 )
-from asyncstop.rules._deepconf import DeepConf
-from asyncstop.rules._fields import PerField
 from asyncstop.rules._order import ESC, FirstToFinish, esc_stop
-from asyncstop.rules._stops import Margin, Stop, StopRule
-from asyncstop.rules._tally import Ballot, Tally
-from asyncstop.rules._votes import CISC, Majority, Vote, Weighted
-from asyncstop.rules._weights import CGES, Consensus, Posterior
+from asyncstop.rules._votes import CISC, Majority, Posterior, Vote, Weighted
+from asyncstop.rules.stopping import Margin, Stop, StopRule
+from asyncstop.rules.tally import Ballot, Tally
 
 __all__ = [
     "CGES",
@@ -29,6 +30,7 @@ __all__ = [
     "Ballot",
     "Consensus",
     "DeepConf",
+    "DiminishingReturns",
     "Dirichlet",
     "Entropy",
     "FirstToFinish",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import final
 
 from asyncstop import _checks
-from asyncstop.results import Result
+from asyncstop.results import Reason, Result
 
 
 @final
@@ -12,12 +12,14 @@ from asyncstop.results import Result
 class Abstain:
     """Withhold the answer unless the vote passes every test given here.
 
-    A run with no votes always abstains. A run that abstains waits for its traces in launch order,
-    so that `Result.agreement` does not depend on which finished first.
+    A run with no votes, or with nothing but copies, always abstains.
+    Whether it abstains never depends on which traces
+    finished first. So unless `undecided` is its only test, the run waits for its traces in launch
+    order, and `Result.agreement` does not depend on timing either.
 
     Attributes:
-        undecided: Abstain if the stop rule does not hold. Ignored with ``stop=None``, unless the
-            run was cut short.
+        undecided: Abstain unless `Result.decided`. With ``stop=None``, only if the run was cut
+            short.
         min_agreement: The least `Result.agreement` that passes.
         min_votes: The least number of votes cast, for any answer.
         min_confidence: The least `Result.confidence` that passes.
@@ -39,9 +41,16 @@ class Abstain:
         """The `Scores` that this reads."""
         return frozenset() if self.min_confidence is None else frozenset(["lowest"])
 
+    @property
+    def asks_only_a_decision(self) -> bool:
+        """Whether a decided vote passes, whatever its tally."""
+        return self == Abstain()
+
     def objection(self, result: Result, *, has_rule: bool) -> str | None:
         """Why the answer of `result` should be withheld, or None if it passes."""
         votes = sum(candidate.votes for candidate in result.tally)
+        if result.reason is Reason.COPIES:
+            return "copies are not agreement"
         if self.undecided and not result.decided and (has_rule or result.cut_short):
             return "the vote ended undecided"
         if votes < self.min_votes:

@@ -1,16 +1,15 @@
 """Stop rules that read the order of the traces."""
 
 import math
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import final
 
 from asyncstop import _checks
 from asyncstop._values import is_answer
-from asyncstop.rules._prospect import ANYONE, PENDING, Column, Prospect
-from asyncstop.rules._stops import Stop
-from asyncstop.rules._tally import Tally
+from asyncstop.rules.prospects import ANYONE, DROPPED, LOST, PENDING, Column, Prospect
+from asyncstop.rules.stopping import Stop
+from asyncstop.rules.tally import Tally
 
 
 def esc_stop(window_answers: Iterable[object]) -> bool:
@@ -47,28 +46,28 @@ class ESC(Stop):
         return self._unanimous(prospect.column, prospect.read)
 
     def must_hold(self, prospect: Prospect) -> bool:
-        window = prospect.column[prospect.read - self.window : prospect.read]
+        window = self._window(prospect.column, prospect.read)
         return bool(self.could_pick(prospect)) and PENDING not in window
 
-    def forecast(self, column: Column, start: int) -> Iterator[float]:
-        known = Counter(key for key in column if key is not PENDING)
-        total = known.total()
-        known.pop(None, 0)
-        chance = 1.0
-        for read in range(start + 1, len(column) + 1):
-            for key in self._unanimous(column, read):
-                pending = column[read - self.window : read].count(PENDING)
-                votes = max(known.values(), default=1) if key is ANYONE else known[key]
-                chance *= 1 - math.prod((votes + n + 1) / (total + n + 2) for n in range(pending))
-                total += bool(pending)  # Reading on would mean that one of them dissented.
-            yield chance
+    def forecast(self, column: Column, setbacks: int) -> int:
+        start, budget = len(column.tally.slots), column.tally.budget
+        spoilt = math.ceil(setbacks / 2)  # Dissenters often fall in the same window.
+        for read in range(start - start % self.window + self.window, budget, self.window):
+            if self._unanimous(column, read):
+                if not spoilt or PENDING not in self._window(column, read):
+                    return read
+                spoilt -= 1
+        return budget
 
     def _unanimous(self, column: Column, read: int) -> set[Hashable]:
         """The key that a window ending at `read` might be unanimous for, if there is one."""
         if read % self.window:
             return set()
-        keys = set(column[read - self.window : read]) - {PENDING}
-        return set() if len(keys) > 1 or None in keys else keys or {ANYONE}
+        keys = set(self._window(column, read)) - {PENDING}
+        return set() if len(keys) > 1 or keys & {LOST, DROPPED} else keys or {ANYONE}
+
+    def _window(self, column: Column, read: int) -> list[Hashable]:
+        return column.between(max(read - self.window, 0), read)
 
 
 @final

@@ -8,8 +8,8 @@ import msgspec
 from asyncstop.strategies._strategy import Strategy
 
 DEFAULTS: Mapping[str, Any] = {
-    "stop": "adaptive",
-    "schedule": "balanced",
+    "stop": "auto",
+    "schedule": "auto",
     "vote": "majority",
     "order": "launch",
     "max_traces": 40,

@@ -13,6 +13,7 @@ from asyncstop import answers, presets, rules
 Table = Mapping[str, Callable[..., Any]]
 
 STOPS: Table = {
+    "auto": rules.DiminishingReturns,
     "adaptive": rules.AdaptiveConsistency,
     "esc": rules.ESC,
     "dirichlet": rules.Dirichlet,

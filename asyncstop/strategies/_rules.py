@@ -5,8 +5,7 @@ from typing import Any
 
 import msgspec
 
-from asyncstop._voting.schedule import Schedule
-from asyncstop._voting.settings import Order
+from asyncstop._voting.settings import Order, Schedule
 from asyncstop.answers import FinalAnswer
 from asyncstop.strategies import _names
 

@@ -8,7 +8,7 @@ from asyncstop._sampling import default_temperature
 from asyncstop.answers import Choice, FinalAnswer
 from asyncstop.controller import Controller
 from asyncstop.cosq._gates import Aggregator, OnEmpty
-from asyncstop.cosq._prompts import THINK, compose
+from asyncstop.cosq.prompts import THINK, compose
 from asyncstop.driver import Run
 from asyncstop.sources import Model
 from asyncstop.strategies import _names

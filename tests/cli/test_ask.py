@@ -40,7 +40,7 @@ async def test_json_is_one_object():
         code, out, _ = await ask(server.url, "--json", "--schedule", "frugal")
     result = json.loads(out)
     assert (code, result["answer"], result["abstained"]) == (0, "42", False)
-    assert result["tokens"] == sum(trace["tokens"] for trace in result["traces"]) == 8
+    assert result["tokens"] == sum(trace["tokens"] for trace in result["traces"]) == 6
     assert "Answer:" in server.requests[0].messages[-1]["content"]
 
 
@@ -93,7 +93,7 @@ async def test_the_live_view_shows_text_as_text():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--stop", "never"], "stop must be one of adaptive"),
+        (["--stop", "never"], "stop must be one of auto"),
         (["--stop", "adaptive:95"], "not 95"),
         (["--prune", "deepconf:size=3"], "deepconf takes threshold"),
         (["--temperature", "0"], "temperature 0"),

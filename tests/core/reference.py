@@ -13,9 +13,10 @@ class Sample:
     """What a trace would be if it were read to its end."""
 
     answer: object
-    ending: str  # "stop", "length" or "error"
+    ending: str  # "stop", "length", "error", or "refused" for an error that ends the run
     confidences: tuple
     seconds: float
+    is_copy: bool = False  # Whether its text is the one long prose reply for its answer.
 
 
 def top_two(slots):
@@ -27,8 +28,7 @@ def leader(slots, weights=None):
     for place, answer in enumerate(slots):
         if answer is not None:
             totals[answer] = totals.get(answer, 0) + (1 if weights is None else weights[place])
-    best = max(totals, key=totals.get, default=None)
-    return best, totals[best] / sum(totals.values()) if totals else 0
+    return max(totals, key=totals.get, default=None)
 
 
 def beta(threshold):
@@ -41,6 +41,21 @@ def beta(threshold):
 
 def lead_by(k):
     return lambda slots: top_two(slots)[0] - top_two(slots)[1] >= k
+
+
+def diminishing(budget):
+    """For budgets of up to 40."""
+
+    def holds(slots):
+        first, second = top_two(slots)
+        rest = len(slots) - slots.count(None) - first - second
+        enough = 30 * (first - second) >= 90 - 2 * len(slots) - rest
+        clear = (first - second) ** 2 > first + second + 2 * rest
+        if clear and (enough or len(slots) == budget):
+            return True
+        return (enough or (first == 1 and len(slots) >= 20)) and "futile"
+
+    return holds
 
 
 def esc(size):
@@ -65,7 +80,7 @@ def judge(samples, prune):
     fixed = prune.threshold is not None
     strict = fixed or prune.strict
     warmup = 0 if fixed else min(prune.warmup, len(samples))
-    whole = [s for s in samples[:warmup] if s.ending != "error"]
+    whole = [s for s in samples[:warmup] if s.ending in ("stop", "length")]
     window, threshold = prune.window or 2048, prune.threshold if fixed else -np.inf
     if whole and not prune.window:
         window = max(1, int(statistics.median(len(s.confidences) for s in whole)) // 8)
@@ -79,7 +94,8 @@ def judge(samples, prune):
         score < threshold
         and (
             (index >= warmup and len(sample.confidences) >= window)
-            or (strict and sample.ending != "error")
+            or (strict and index >= warmup and sample.ending in ("stop", "length"))
+            or (strict and sample.ending == "stop" and sample.answer is not None)
         )
         for index, (sample, score) in enumerate(zip(samples, scores, strict=True))
     ]
@@ -87,32 +103,39 @@ def judge(samples, prune):
 
 
 def read(samples, holds, *, prune=None, abstain=None, weighted=False):
-    """The answer, whether it was withheld and how many traces were read; "error" if all failed."""
+    """The answer, whether it was withheld and how many traces were read; "error" if it raises."""
     dropped, scores, warmup = judge(samples, prune)
-    slots, verdict, alive = [], False, False
+    slots, whole, verdict, alive, lost = [], [], False, False, 0
     for index, sample in enumerate(samples):
+        if sample.ending == "refused":
+            return "error", False, index + 1
         readable = sample.ending == "stop" and sample.answer is not None
-        alive = alive or readable or (dropped[index] and index >= warmup)
+        alive = alive or readable or dropped[index]
+        lost += not (readable or dropped[index])
         slots.append(sample.answer if readable and not dropped[index] else None)
+        if sample.ending != "error" and not dropped[index]:
+            whole.append(sample)
+        copies = all(s.is_copy and s.answer == whole[0].answer for s in whole) and len(whole)
         may_stop = not (prune and prune.strict) or index + 1 >= warmup
-        if holds and may_stop and top_two(slots)[0] and (verdict := holds(slots)):
-            break
-        if holds and index == 7 and not alive:
+        verdict = holds and top_two(slots)[0] and holds(slots)
+        if (verdict and may_stop) or copies == 4 or (holds and index == 7 and not alive):
             break
     if all(
         s.ending == "error" and not d for s, d in zip(samples[: len(slots)], dropped, strict=False)
     ):
         return "error", False, len(slots)
-    answer, agreement = leader(slots, scores if weighted else None)
-    votes = len(slots) - slots.count(None)
-    if isinstance(verdict, tuple):
-        answer = verdict[1]
-        mass = [(scores[i] if weighted else 1, a) for i, a in enumerate(slots) if a is not None]
-        agreement = sum(w for w, a in mass if a == answer) / sum(w for w, _ in mass)
+    weights = scores if weighted else [1] * len(slots)
+    answer = verdict[1] if isinstance(verdict, tuple) else leader(slots, weights)
+    if answer is None:
+        return None, bool(abstain), len(slots)
+    mass = [(weights[i], a) for i, a in enumerate(slots) if a is not None]
+    share = sum(w for w, a in mass if a == answer) / sum(w for w, _ in mass)
+    decided = verdict and verdict != "futile" and slots.count(answer) >= lost
     if abstain and (
-        (abstain.undecided and holds and not verdict)
-        or votes < abstain.min_votes
-        or agreement < abstain.min_agreement
+        (abstain.undecided and holds and not decided)
+        or copies > 1
+        or len(mass) < abstain.min_votes
+        or share * len(mass) / (len(mass) + lost) < abstain.min_agreement - 1e-12
     ):
         return None, True, len(slots)
     return answer, False, len(slots)

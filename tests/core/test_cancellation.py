@@ -9,8 +9,8 @@ import anyio
 import pytest
 
 from asyncstop import Chunk, Controller, DeepConf, Reason
+from asyncstop._engine.driver import MAX_UNREAD_TOKEN_EVENTS
 from asyncstop._engine.jobs import GRACE
-from asyncstop.driver import MAX_UNREAD_TOKEN_EVENTS
 from asyncstop.events import RunEnded, TokensReceived, TraceEnded, TraceStarted
 from asyncstop.testing import Script, Scripted, run_virtual
 
@@ -292,7 +292,7 @@ async def test_the_result_is_frozen_at_the_decision():
     async with Controller(source) as run:
         result = await run.result()
     assert run.snapshot().traces == result.traces
-    assert [(candidate.answer, candidate.votes) for candidate in result.tally] == [("0", 4)]
+    assert [(candidate.answer, candidate.votes) for candidate in result.tally] == [("0", 3)]
 
 
 async def test_each_stream_stays_in_one_task_and_context():

@@ -12,6 +12,7 @@ import pytest
 from asyncstop import (
     ESC,
     Abstain,
+    AdaptiveConsistency,
     AllTracesFailed,
     Chunk,
     Controller,
@@ -20,7 +21,7 @@ from asyncstop import (
     SetupError,
     presets,
 )
-from asyncstop._engine.ledger import MAX_TRACE_BYTES
+from asyncstop._engine.live import MAX_TRACE_BYTES
 from asyncstop.events import RunEnded, TokensReceived, TraceEnded, TraceStarted, VoteCast
 from asyncstop.rules import Dirichlet, FirstToFinish, LeadBy, Weighted
 from asyncstop.sources import DescribedSource, SourceInfo
@@ -45,7 +46,7 @@ async def test_events_cover_every_trace_and_the_vote():
     indices = [trace.index for trace in result.traces]
     assert [e.index for e in events if isinstance(e, TraceStarted)] == indices
     assert sorted(e.trace.index for e in events if isinstance(e, TraceEnded)) == indices
-    assert [e.tally[0].votes for e in events if isinstance(e, VoteCast)][:4] == [1, 2, 3, 4]
+    assert [e.tally[0].votes for e in events if isinstance(e, VoteCast)][:3] == [1, 2, 3]
     assert not any(isinstance(event, TokensReceived) for event in events)
     assert events[-1] == RunEnded(result)
     assert (result.answer, result.decided, result.agreement) == ("1200", True, 1)
@@ -53,24 +54,24 @@ async def test_events_cover_every_trace_and_the_vote():
 
 
 def test_a_straggler_is_not_waited_for():
-    """Six agreeing traces settle the vote, whatever the first would say."""
+    """Four agreeing traces settle the vote, whatever the first would say."""
     result = run([FOREVER, *says("1" * 39)])
     assert (result.answer, result.decided, result.traces[0].status) == ("1", True, "cancelled")
 
 
 def test_a_lead_that_cannot_be_caught_is_not_called_decided():
     """The run ends early, and says that the rule does not hold."""
-    result = run(says("1121122"), max_traces=7, schedule="frugal")
+    result = run(says("1121122"), max_traces=7, stop=AdaptiveConsistency(), schedule="frugal")
     assert (result.answer, result.decided, result.reason) == ("1", False, Reason.SETTLED)
     assert len(result.traces) == 5
 
 
 def test_traces_that_cannot_matter_are_cancelled_before_the_end():
-    """While abstention waits for the first trace, those past the seventh are closed."""
+    """While a test of agreement waits for the first trace, those past the fifth are closed."""
 
     async def main():
-        source = Scripted([FOREVER, *says("1" * 6), *[FOREVER] * 33])
-        async with Controller(source, abstain=True, schedule="eager"):
+        source = Scripted([FOREVER, *says("1" * 4), *[FOREVER] * 35])
+        async with Controller(source, abstain=Abstain(min_agreement=0.9), schedule="eager"):
             await anyio.sleep(2)
             return list(source.open)
 
@@ -97,14 +98,14 @@ def test_accounts_include_traces_in_flight():
 
     async def source(request):
         yield Chunk("a long start ", tokens=500)
-        await anyio.sleep(1 if request.index < 4 else math.inf)
+        await anyio.sleep(1 if request.index < 3 else math.inf)
         yield Chunk("Answer: 3", tokens=2, prompt_tokens=70, payload=request.index)
 
     result = run_virtual(Controller(source).run())
     count = len(result.traces)
-    assert (result.tokens, result.prompt_tokens) == (500 * count + 8, 70 * count)
-    assert [trace.prompt_estimated for trace in result.traces] == [False] * 4 + [True] * (count - 4)
-    assert (result.traces[3].payload, result.traces[4].text) == (3, "a long start ")
+    assert (result.tokens, result.prompt_tokens) == (500 * count + 6, 70 * count)
+    assert [trace.prompt_estimated for trace in result.traces] == [False] * 3 + [True] * (count - 3)
+    assert (result.traces[2].payload, result.traces[3].text) == (2, "a long start ")
 
 
 async def test_the_servers_count_replaces_ours():
@@ -164,7 +165,7 @@ async def test_answer_now_and_snapshot():
     assert (result.answer, result.reason, controller.snapshot().done) == ("5", "answer_now", True)
 
 
-@pytest.mark.parametrize(("budget", "started"), [(50, 0), (250, 2), (350, 3)])
+@pytest.mark.parametrize(("budget", "started"), [(50, 0), (150, 1), (250, 2)])
 def test_the_token_budget_counts_prompts_before_each_launch(budget, started):
     """Traces that it has paid for still finish."""
     source = DescribedSource(Scripted(says("1")), SourceInfo(prompt_tokens=100))
@@ -209,7 +210,7 @@ def test_speculative_traces_become_needed():
             await anyio.sleep(1)
             return first, [request.speculative for request in source.requests].count(False)
 
-    assert run_virtual(main()) == (4, 7)
+    assert run_virtual(main()) == (3, 5)
 
 
 def test_one_failure_does_not_end_the_run(caplog):
@@ -217,7 +218,7 @@ def test_one_failure_does_not_end_the_run(caplog):
     broken = Script("Answer: 2", error=OSError("reset"))
     with caplog.at_level(logging.WARNING, "asyncstop"):
         result = run([broken, *says("1" * 39)])
-    assert (result.answer, result.agreement, result.traces[0].status) == ("1", 1, "failed")
+    assert (result.answer, result.agreement, result.traces[0].status) == ("1", 0.75, "failed")
     assert result.traces[0].error is broken.error
     assert "trace 0 failed" in caplog.text
 
@@ -308,11 +309,12 @@ def test_a_trace_awaiting_its_key_is_cancelled():
     assert (result.answer, result.traces[1].status) == ("1", "cancelled")
 
 
-def test_the_wording_of_the_answer_does_not_depend_on_timing():
-    """Only a trace that might word it first is waited for."""
-    scripts = [*says(["Paris"], seconds=9), *says(["PARIS"] * 6), *[FOREVER] * 33]
-    result = run(scripts, schedule="eager")
-    assert (result.answer, result.decided) == ("Paris", True)
+@pytest.mark.parametrize("abstain", [False, True])
+@pytest.mark.parametrize("answers", [["Paris", "PARIS"], ["7 apples"], ["7", "7 apples", "7"]])
+def test_a_straggler_is_not_waited_for_on_account_of_wording(answers, abstain):
+    """The tally that wins is the reference's, in the words of its first finished trace."""
+    result = run([FOREVER, *says(answers * 39)], abstain=abstain)
+    assert (result.decided, result.agreement, result.winner.index) == (True, 1, 1)
 
 
 def test_a_run_cut_short_still_uses_equality():
@@ -363,7 +365,7 @@ def test_equality_compares_in_launch_order_with_first_members():
 
 def test_zero_is_an_answer():
     """Only None, the empty string and NaN are not."""
-    result = run(["nan", "nan", "0"], extract=float, stop=LeadBy(1))
+    result = run(["nan", "0"], extract=float, stop=LeadBy(1))
     assert (result.answer, result.decided) == (0, True)
 
 
@@ -434,7 +436,7 @@ def test_a_vote_at_temperature_zero_is_refused():
 def test_abstention_that_nothing_could_pass_is_refused():
     """Three traces cannot reach 0.95."""
     with pytest.raises(ValueError, match="unanimous"):
-        Controller(Scripted(["x"]), max_traces=3, abstain=True)
+        Controller(Scripted(["x"]), stop=AdaptiveConsistency(), max_traces=3, abstain=True)
 
 
 async def test_misuse_is_named():

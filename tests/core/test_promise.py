@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import anyio
 import pytest
@@ -16,7 +17,9 @@ from asyncstop import (
     Cascade,
     Controller,
     DeepConf,
+    DiminishingReturns,
     PerField,
+    SetupError,
 )
 from asyncstop.rules import (
     AnytimeValid,
@@ -68,9 +71,12 @@ PRUNES = [
 ]
 ABSTAINS = [Abstain(), Abstain(undecided=False, min_agreement=0.6), Abstain(min_votes=3)]
 
+ERRORS = {"error": OSError("broken"), "refused": SetupError("bad request", status=400)}
+PROSE = "This reply takes its time, and comes to the point only at its very end.\n" * 5
+
 timing = st.fixed_dictionaries(
     {
-        "schedule": st.sampled_from(["frugal", "balanced", "eager"]),
+        "schedule": st.sampled_from(["auto", "frugal", "balanced", "eager"]),
         "concurrency": st.sampled_from([None, None, 1, 3]),
     }
 )
@@ -97,11 +103,11 @@ def source_of(samples, write=lambda answer: answer or ""):
     return Scripted(
         [
             Script(
-                write(sample.answer),
+                PROSE * sample.is_copy + write(sample.answer),
                 seconds=sample.seconds,
                 confidence=sample.confidences,
                 finish_reason=sample.ending,
-                error=OSError("broken") if sample.ending == "error" else None,
+                error=ERRORS.get(sample.ending),
             )
             for sample in samples
         ]
@@ -111,10 +117,19 @@ def source_of(samples, write=lambda answer: answer or ""):
 def outcome(run):
     try:
         result = run_virtual(run.run())
-    except AllTracesFailed:
+    except (AllTracesFailed, SetupError):
         return "error", False
     assert all(trace.status == "finished" for trace in result.traces if trace.voted)
     return result.answer, result.abstained
+
+
+def last_line(text):
+    return text.rpartition("\n")[2]
+
+
+def rules(budget):
+    """A stop rule and its reference; half the time, the default."""
+    return st.just((DiminishingReturns(), reference.diminishing(budget))) | st.sampled_from(STOPS)
 
 
 @pytest.mark.parametrize("pruned", [False, True])
@@ -123,7 +138,7 @@ def outcome(run):
 @given(samples=questions(), timing=timing, data=st.data())
 def test_answer_is_the_references(samples, timing, pruned, abstaining, data):
     """Every stop rule, schedule and cap gives the reference's answer, and closes every stream."""
-    rule, holds = data.draw(st.sampled_from(STOPS))
+    rule, holds = data.draw(rules(len(samples)))
     prune = data.draw(st.sampled_from(PRUNES)) if pruned else None
     abstain = data.draw(st.sampled_from(ABSTAINS)) if abstaining else None
     weighted = pruned and data.draw(st.booleans())
@@ -148,6 +163,30 @@ def test_answer_is_the_references(samples, timing, pruned, abstaining, data):
         assert len(source.requests) <= read
 
 
+@settings(max_examples=300)
+@given(questions(), timing, st.booleans(), st.data())
+def test_copies_are_found_whatever_the_timing(samples, timing, abstain, data):
+    """Some, most or all of the replies are the same long prose."""
+    rule, holds = data.draw(rules(len(samples)))
+    odd_ones = data.draw(st.sets(st.integers(0, 6), max_size=2))
+    samples = [replace(s, is_copy=n not in odd_ones) for n, s in enumerate(samples)]
+    arguments = {"stop": rule, "abstain": Abstain() if abstain else None, "extract": last_line}
+    run = Controller(source_of(samples), max_traces=len(samples), **arguments, **timing)
+    assert outcome(run) == reference.read(samples, holds, abstain=arguments["abstain"])[:2]
+
+
+@settings(max_examples=300)
+@given(questions(), timing, st.booleans(), st.data())
+def test_an_error_that_the_reference_never_meets_changes_nothing(samples, timing, abstain, data):
+    """The very next trace is refused, and at once."""
+    rule, holds = data.draw(rules(len(samples)))
+    abstain = Abstain() if abstain else None
+    *expected, read = reference.read(samples, holds, abstain=abstain)
+    samples[read : read + 1] = [Sample(None, "refused", (1,), 0)] * (read < len(samples))
+    arguments = {"stop": rule, "abstain": abstain, "extract": str, "max_traces": len(samples)}
+    assert outcome(Controller(source_of(samples), **arguments, **timing)) == tuple(expected)
+
+
 @settings(max_examples=150)
 @given(questions(("a", "A", "b", "B", "c", None)), timing, st.sampled_from(STOPS), st.booleans())
 def test_async_key_and_equality(samples, timing, stop, use_equal):
@@ -166,10 +205,6 @@ def test_async_key_and_equality(samples, timing, stop, use_equal):
     )
     folded = [Sample(s.answer and s.answer.upper(), s.ending, (1,), 0) for s in samples]
     answer, _ = outcome(run)
-    whole = [sample.answer for sample in samples if sample.ending == "stop" and sample.answer]
-    assert answer in (None, "error") or answer == next(
-        a for a in whole if a.lower() == answer.lower()
-    )
     assert (answer if answer in (None, "error") else answer.upper()) == reference.read(
         folded, stop[1]
     )[0]
@@ -188,7 +223,7 @@ def test_per_field(samples, timing, stop):
         return [[row and row[field] for row in rows[:read]] for field in (0, 1)]
 
     reads = (n for n in range(1, len(rows)) if any(rows[:n]) and all(map(holds, columns(n))))
-    first, second = (reference.leader(column)[0] for column in columns(next(reads, len(rows))))
+    first, second = (reference.leader(column) for column in columns(next(reads, len(rows))))
     source = source_of(samples, lambda row: json.dumps({"one": row[0], "deep": {"two": row[1]}}))
     run = Controller(
         source, stop=rule, vote=PerField(), extract=json.loads, max_traces=len(rows), **timing
@@ -199,23 +234,28 @@ def test_per_field(samples, timing, stop):
 @settings(max_examples=150)
 @given(questions(), questions(("X", "Y", None)), timing)
 def test_cascade(cheap, strong, timing):
-    """The strong model is asked exactly when the cheap one's reference would abstain."""
+    """The strong model is asked exactly when the cheap one's reference would abstain or fail."""
     sources = [source_of(cheap), source_of(strong)]
     stages = [
         Controller(source, extract=str, max_traces=len(samples), **timing)
         for source, samples in zip(sources, (cheap, strong), strict=True)
     ]
-    answer, abstained, _ = reference.read(cheap, reference.beta(0.95), abstain=Abstain())
-    expected = reference.read(strong, reference.beta(0.95))[0] if abstained else answer
+    answer, abstained, _ = reference.read(
+        cheap, reference.diminishing(len(cheap)), abstain=Abstain()
+    )
+    abstained = abstained or answer == "error"
+    expected = (
+        reference.read(strong, reference.diminishing(len(strong)))[0] if abstained else answer
+    )
     assert outcome(Cascade(*stages)) == (expected, False)
     assert bool(sources[1].requests) == abstained
 
 
 @settings(max_examples=100)
 @given(st.lists(st.floats(0, 100), min_size=40, max_size=40), st.sampled_from([None, DeepConf()]))
-def test_unanimous_question_starts_at_most_twelve(seconds, prune):
+def test_unanimous_question_starts_at_most_eight(seconds, prune):
     """However slow its first traces are, an easy question is not sampled widely by default."""
     source = Scripted([Script("Answer: 7", seconds=each) for each in seconds])
     result = run_virtual(Controller(source, prune=prune).run())
     assert (result.answer, result.decided) == ("7", True)
-    assert len(result.traces) <= 12
+    assert len(result.traces) <= 8

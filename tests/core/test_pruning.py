@@ -126,7 +126,7 @@ def test_equal_confidence_is_never_below_the_threshold():
 
 def test_the_default_costs_an_easy_question_nothing():
     """The stop rule fires during warm-up; under the paper's presets it does not."""
-    assert len(run(["Answer: 1"], prune=DeepConf(), schedule="frugal").traces) == 4
+    assert len(run(["Answer: 1"], prune=DeepConf(), schedule="frugal").traces) == 3
     assert len(run(["Answer: 1"], prune=DeepConf.high()).traces) == 16
 
 

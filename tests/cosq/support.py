@@ -5,7 +5,7 @@ import asyncio
 import anyio
 
 from asyncstop import Chunk
-from asyncstop.cosq import _prompts
+from asyncstop.cosq import prompts
 from asyncstop.testing import run_virtual
 
 FOREVER = float("inf")
@@ -13,9 +13,9 @@ TRUNCATE = Chunk(finish_reason="length")
 
 
 def stage_of(prompt):
-    if prompt.endswith((_prompts.LIST, _prompts.TAGGED_LIST)):
+    if prompt.endswith((prompts.LIST, prompts.TAGGED_LIST)):
         return "needs"
-    if prompt.endswith(_prompts.CHECK):
+    if prompt.endswith(prompts.CHECK):
         return "check"
     return "probe" if "\nConfidence: <" in prompt else "answer"
 
@@ -47,7 +47,7 @@ class Player:
         prompt = messages[-1]["content"]
         name = stage = stage_of(prompt)
         if stage == "probe":
-            (name,) = (need for need in self.probes if _prompts.point(need) in prompt)
+            (name,) = (need for need in self.probes if prompts.point(need) in prompt)
         planned = self.probes[name] if stage == "probe" else self.scripts[stage]
 
         async def source(request):

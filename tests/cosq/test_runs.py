@@ -18,7 +18,7 @@ from asyncstop.cosq import (
     GroundedCoSQ,
     NeedListed,
     NeedScored,
-    _prompts,
+    prompts,
 )
 from asyncstop.events import RunEnded, TraceEnded, TraceStarted
 from asyncstop.records import as_data
@@ -180,7 +180,7 @@ def test_adaptive_checks_its_answer(check, reason):
     assert '"claim 0"\n\nProposed response: "B. blue"' in player.prompts["check"][0]
 
 
-@pytest.mark.parametrize(("score", "tone"), [(75, _prompts.PLAINLY), (74, _prompts.CAUTIOUSLY)])
+@pytest.mark.parametrize(("score", "tone"), [(75, prompts.PLAINLY), (74, prompts.CAUTIOUSLY)])
 def test_adaptive_sets_the_tone(score, tone):
     """An open answer is asked for cautiously below 0.75."""
     play(AdaptiveCoSQ, player := scoring(score, role="critical"))

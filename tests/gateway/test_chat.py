@@ -23,11 +23,11 @@ async def test_the_winning_trace_comes_with_the_tally_and_everyones_usage():
     assert choice.message.reasoning_content == "so"
     assert reply.model == "real"
     vote = reply.asyncstop
-    assert [(line["answer"], line["votes"]) for line in vote["tally"]] == [("42", 6), ("41", 1)]
+    assert [(line["answer"], line["votes"]) for line in vote["tally"]] == [("42", 4), ("41", 1)]
     assert (vote["voted"], vote["decided"], vote["answer"], vote["winner"]) == (True, True, "42", 1)
-    assert len(vote["traces"]) == len(s.upstream.requests) == 7
+    assert len(vote["traces"]) == len(s.upstream.requests) == 5
     assert reply.usage.completion_tokens == sum(got.tokens for got in s.upstream.requests)
-    assert reply.usage.prompt_tokens == 7 * vote["traces"][0]["prompt_tokens"] > 0
+    assert reply.usage.prompt_tokens == 5 * vote["traces"][0]["prompt_tokens"] > 0
 
 
 @pytest.mark.parametrize("include_usage", [True, False])
@@ -39,7 +39,7 @@ async def test_a_stream_holds_the_winner_alone(include_usage):
         stream = await client.chat.completions.create(**ASK, stream=True, stream_options=options)
         chunks = [ChatCompletionChunk.model_validate(c.to_dict()) async for c in stream]
     if include_usage:
-        assert chunks.pop().usage.completion_tokens == 14
+        assert chunks.pop().usage.completion_tokens == 10
     assert "".join(c.choices[0].delta.content or "" for c in chunks) == "Answer: 42"
     assert chunks[-1].choices[0].finish_reason == "stop"
     assert chunks[-1].asyncstop["answer"] == "42"
@@ -86,8 +86,8 @@ async def test_structured_output_is_voted_on_by_value():
     assert reply.choices[0].message.parsed == Pet(name="Rex", age=3)
     assert reply.asyncstop["tally"][0] == {
         "answer": {"name": "Rex", "age": 3},
-        "votes": 6,
-        "weight": 6,
+        "votes": 4,
+        "weight": 4,
     }
 
 
@@ -143,7 +143,7 @@ async def test_the_operator_can_make_greedy_requests_vote():
         assert (await s.chat(temperature=0, top_k=1)).json["asyncstop"]["decided"]
         await s.chat(temperature=1.2)
     sent = [(got.body["temperature"], "top_k" in got.body) for got in s.upstream.requests]
-    assert sent == [(0.6, False)] * 4 + [(1.2, False)] * 4
+    assert sent == [(0.6, False)] * 3 + [(1.2, False)] * 3
 
 
 async def test_a_seed_repeats_the_vote_and_not_the_trace():
@@ -152,8 +152,8 @@ async def test_a_seed_repeats_the_vote_and_not_the_trace():
         await s.chat(seed=1)
         await s.chat(seed=1)
     seeds = [got.body["seed"] for got in s.upstream.requests]
-    assert len(set(seeds[:4])) == 4
-    assert set(seeds[:4]) == set(seeds[4:])
+    assert len(set(seeds[:3])) == 3
+    assert set(seeds[:3]) == set(seeds[3:])
 
 
 @pytest.mark.parametrize(("temperature", "texts"), [(1, ["a", "b", "c"]), (0, ["a", "a", "a"])])

@@ -84,7 +84,7 @@ async def test_structured_output_votes_at_once_on_canonical_json():
     async with Turn(source, structured=True) as run:
         assert len(run.snapshot().traces) > 1
         result = await run.result()
-    assert (reply_of(result).payload, result.agreement) == (1, 1.0)
+    assert (reply_of(result).payload, result.agreement, result.lost) == (1, 0.75, 1)
 
 
 async def test_a_failed_opening_is_replaced():

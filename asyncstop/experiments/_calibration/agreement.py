@@ -13,8 +13,8 @@ from asyncstop._voting.settings import VoteSettings
 from asyncstop.experiments._running.store import Record, StoredTrace
 from asyncstop.results import Status
 from asyncstop.rules import Majority
-from asyncstop.rules._prospect import PENDING, Prospect, prospects
-from asyncstop.rules._stops import Margin, Stop, as_stop
+from asyncstop.rules.prospects import PENDING, Prospect, prospects
+from asyncstop.rules.stopping import Margin, Stop, as_stop
 
 
 def may_settle_early(settings: VoteSettings) -> bool:

@@ -24,7 +24,7 @@ from asyncstop.experiments._running.store import (
     read_manifest,
     read_records,
 )
-from asyncstop.rules._stops import as_stop
+from asyncstop.rules.stopping import as_stop
 from asyncstop.strategies import Strategy
 
 

@@ -1,12 +1,16 @@
 """Other libraries' policies, simulated on our controller, and the one-at-a-time reference."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from asyncstop.rules import ESC, Majority, Stop, Tally
-from asyncstop.rules._prospect import ANYONE, Prospect
-from asyncstop.rules._tally import count
+from asyncstop.rules import ESC, Ballot, Majority, Stop, Tally
+from asyncstop.rules.prospects import ANYONE, Prospect
+
+
+def count(ballots: Sequence[Ballot]) -> Mapping[Hashable, float]:
+    """A majority vote that the controller does not know to be one."""
+    return Majority()(ballots)
 
 
 @dataclass(frozen=True)

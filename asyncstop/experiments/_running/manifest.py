@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from asyncstop.cosq import _prompts as cosq_prompts
+from asyncstop.cosq import prompts as cosq_prompts
 from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._running.config import StoredConfig
 from asyncstop.experiments._running.store import Manifest

@@ -4,15 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Literal, final, overload
 
 from asyncstop import _checks
 from asyncstop._values import is_answer
-from asyncstop.rules._beta import beta_probability, least_lead, log_evidence
-from asyncstop.rules._prospect import Prospect
-from asyncstop.rules._stops import Margin, Stop
-from asyncstop.rules._tally import Tally
+from asyncstop.rules._beta import beta_probability, chance_largest, has_evidence, least_lead
+from asyncstop.rules.prospects import Prospect
+from asyncstop.rules.stopping import Counting, Margin
+from asyncstop.rules.tally import Tally
 
 
 @final
@@ -107,12 +106,12 @@ class AnytimeValid(Margin):
         # one is a supermartingale and is no less than the evidence against the runner-up, so
         # Ville's inequality applies. The counts bound j from above.
         j = 1 + bool(rival) + others
-        return lead > rival and log_evidence(lead - 1, rival) >= math.log(j * (j + 1) / self.error)
+        return lead > rival and has_evidence(lead - 1, rival, j * (j + 1) / self.error)
 
 
 @final
 @dataclass(frozen=True)
-class Dirichlet(Stop):
+class Dirichlet(Counting):
     """Stop once the leader is the likeliest of all answers seen, with probability `threshold`.
 
     The Dirichlet rule of Aggarwal et al. With two answers it is `AdaptiveConsistency`.
@@ -125,10 +124,10 @@ class Dirichlet(Stop):
 
     def __call__(self, tally: Tally, /) -> bool:
         lead, rival, others = tally.margin
-        if beta_probability(lead, rival) < self.threshold:
+        if lead < least_lead(rival, self.threshold):
             return False
-        counts = tuple(sorted(tally.counts.values(), reverse=True))
-        return not others or _chance_largest(counts) >= self.threshold
+        rivals = tuple(sorted((tally.sizes - Counter([lead])).items()))
+        return not others or chance_largest(lead, rivals) >= self.threshold
 
     def could_pick(self, prospect: Prospect) -> set[Hashable]:
         return AdaptiveConsistency(self.threshold).could_pick(prospect)
@@ -142,31 +141,9 @@ class Dirichlet(Stop):
         return (1 + others) * doubt <= 1 - self.threshold if lead else False
 
 
-@lru_cache(maxsize=4096)
-def _chance_largest(counts: tuple[int, ...]) -> float:
-    """The chance that the first part of Dirichlet(counts + 1) is its largest."""
-    # The parts are proportional to independent gammas, so this is one smooth integral over the
-    # leader's gamma. A whole-number gamma's distribution function is a Poisson tail.
-    shape, rivals = counts[0] + 1, Counter(counts[1:])
-    spread = 10 * math.sqrt(shape) + 10
-    low, steps = max(0.0, shape - spread), 400
-    step = (shape + spread - low) / steps
-
-    def poisson(n: int, x: float) -> float:
-        return math.exp(n * math.log(x) - x - math.lgamma(n + 1))
-
-    def integrand(x: float) -> float:
-        return poisson(counts[0], x) * math.prod(
-            (1 - sum(poisson(n, x) for n in range(votes + 1))) ** times
-            for votes, times in rivals.items()
-        )
-
-    return step * sum(integrand(low + step * (i + 0.5)) for i in range(steps))
-
-
 @final
 @dataclass(frozen=True)
-class Entropy(Stop):
+class Entropy(Counting):
     """Stop, from the second vote on, once the votes' entropy is at most `threshold`.
 
     The entropy is divided by the most that this many different answers could have.
@@ -178,15 +155,15 @@ class Entropy(Stop):
         _checks.within("threshold", self.threshold, "[0, 1)")
 
     def __call__(self, tally: Tally, /) -> bool:
-        return self._holds(list(tally.counts.values()))
+        return self._holds(tally.sizes)
 
     def could_pick(self, prospect: Prospect) -> set[Hashable]:
         return prospect.winners if prospect.lead + prospect.pending > 1 else set()
 
     def roughly(self, lead: int, rival: int, others: int) -> bool:
-        return self._holds([votes for votes in (lead, rival, others) if votes])
+        return self._holds(Counter(filter(None, (lead, rival, others))))
 
-    def _holds(self, counts: list[int]) -> bool:
-        total = sum(counts)
-        entropy = -sum(votes / total * math.log(votes / total) for votes in counts)
-        return total > 1 and entropy <= self.threshold * math.log(len(counts))
+    def _holds(self, sizes: Counter[int]) -> bool:
+        total = sum(votes * keys for votes, keys in sizes.items())
+        entropy = -sum(keys * n / total * math.log(n / total) for n, keys in sizes.items())
+        return total > 1 and entropy <= self.threshold * math.log(sizes.total())

@@ -4,29 +4,15 @@ import dataclasses
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any, final
 
 from asyncstop._values import freeze, kind, members
-from asyncstop.rules._tally import Ballot, Tally
+from asyncstop.rules._fields.cells import Cells, Mark, Object, Path, dotted, is_leaf
+from asyncstop.rules._fields.count import FieldCount
 from asyncstop.rules._votes import Majority, Vote
-
-Path = tuple[Hashable, ...]
-Cells = dict[Path, tuple[Hashable, Any]]
-"""An object's fields by path: what each is counted as, and its value."""
-
-
-class _Mark(Enum):
-    NONE = "None, which is a value like any other"
-    MISSING = "the object lacks this field"
-    ORPHAN = "the object lacks this field's parent"
-
-
-@dataclass(frozen=True, slots=True)
-class _Object:
-    """The key of an object, whose own fields have tallies."""
-
-    kind: type
+from asyncstop.rules.counting import Count
+from asyncstop.rules.stopping import Stop
+from asyncstop.rules.tally import Ballot, Tally
 
 
 @final
@@ -60,6 +46,9 @@ class PerField:
                 raise TypeError(f"{name} must be a list of field names, not {paths!r}")
             object.__setattr__(self, name, tuple(paths))
 
+    def count(self, stop: Stop | None, budget: int) -> Count:
+        return FieldCount(self, stop, budget)
+
     def key(self, answer: Any) -> Hashable:
         """What the whole of `answer` is counted as."""
         return self._key(answer, ())
@@ -74,14 +63,14 @@ class PerField:
         if path in cells:
             return cells[path]
         parent, _ = cells.get(path[:-1], (None, None))
-        return _Mark.ORPHAN if is_leaf(parent) else _Mark.MISSING, None
+        return Mark.ORPHAN if is_leaf(parent) else Mark.MISSING, None
 
     @staticmethod
     def adopt(tallies: Mapping[Path, Tally], won: dict[Path, Hashable]) -> None:
         """Where an object won, take the say in its fields from the traces that lack it."""
         for path in sorted(won, key=len):
-            if won[path] is _Mark.ORPHAN and not is_leaf(won[path[:-1]]):
-                ballots = [b for b in tallies[path].ballots if b.key is not _Mark.ORPHAN]
+            if won[path] is Mark.ORPHAN and not is_leaf(won[path[:-1]]):
+                ballots = [b for b in tallies[path].ballots if b.key is not Mark.ORPHAN]
                 won[path] = Tally(ballots, tallies[path].weigh).leader
 
     def merge(
@@ -104,12 +93,12 @@ class PerField:
             voters = [ballot for ballot in tallies[path].ballots if ballot.key == key]
             value = min(voters, key=lambda b: (-matches[b.index], b.index)).answer
             if is_leaf(key):
-                return key if key is _Mark.MISSING else value
+                return key if key is Mark.MISSING else value
             fields = dict(members(value) or {})
             for child in children.get(path, ()):
                 if isinstance(value, Mapping) or child[-1] in fields:
                     fields[child[-1]] = build(child)
-            return _rebuild(value, {k: v for k, v in fields.items() if v is not _Mark.MISSING})
+            return _rebuild(value, {k: v for k, v in fields.items() if v is not Mark.MISSING})
 
         try:
             return build(()), closest, self._unmatched(ballots)
@@ -126,7 +115,7 @@ class PerField:
 
     def _walk(self, value: Any, path: Path) -> Iterator[tuple[Path, tuple[Hashable, Any]]]:
         fields = self._fields(value, path)
-        yield path, (self._key(value, path) if fields is None else _Object(kind(value)), value)
+        yield path, (self._key(value, path) if fields is None else Object(kind(value)), value)
         for name, member in (fields or {}).items():
             yield from self._walk(member, (*path, name))
 
@@ -143,17 +132,7 @@ class PerField:
             items = tuple(self._key(item, path) for item in value)
             unordered = self.unordered is True or dotted(path) in (self.unordered or ())
             return frozenset(Counter(items).items()) if unordered else items
-        return _Mark.NONE if value is None else freeze(value)
-
-
-def dotted(path: Path) -> str:
-    """A field's name as users write it."""
-    return ".".join(map(str, path))
-
-
-def is_leaf(key: Hashable) -> bool:
-    """Whether a field that `key` won holds a value, and not an object with its own tallies."""
-    return not isinstance(key, _Object)
+        return Mark.NONE if value is None else freeze(value)
 
 
 def _names(value: Any, path: Path) -> Iterator[str]:

@@ -17,14 +17,14 @@ _PROOF = 4
 
 
 @final
-class Gauge:
+class ConfidenceMeter:
     """Turns logprobs into a sliding confidence, and notes where it falls below `threshold`.
 
     Args:
         k: How many logprobs make a token's confidence.
         window: The window's length in tokens.
         record: Whether to keep each token's confidence for the result.
-        provisional: Whether `recalibrate` may follow, which needs the confidences until then.
+        provisional: Whether `restart` may follow, which needs the confidences until then.
     """
 
     def __init__(self, k: int, window: int, threshold: float, *, record: bool, provisional: bool):
@@ -34,7 +34,7 @@ class Gauge:
         self.record = array("d") if record else None
         self._kept = array("d") if provisional and not record else self.record
         self._k = k
-        self._unscored = self._unscored_reasoning = 0
+        self._scored = self._unscored = self._unscored_reasoning = 0
         self._bad_row: Sequence[float | None] | None = None
         self._logprob_sum = 0.0
         self._logprob_count = 0
@@ -54,7 +54,7 @@ class Gauge:
                 for row in chunk.top_logprobs or ()
                 if (confidence := token_confidence(row, k)) is not None
             ]
-        if self.sliding.size < _PROOF:
+        if self._scored < _PROOF:
             self._vet(chunk, len(confidences))
         for logprob in chunk.logprobs or ():
             if logprob is not None and FLOOR < logprob <= 0:
@@ -62,7 +62,9 @@ class Gauge:
                 self._logprob_count += 1
         if self._kept is not None:
             self._kept.extend(confidences)
-        self.cut_at = self.sliding.extend(confidences, self.threshold)
+        if self.sliding.size == self._scored and self.cut_at is None:  # Else `catch_up` reads them.
+            self.cut_at = self.sliding.extend(confidences, self.threshold)
+        self._scored += len(confidences)
         return self.cut_at is not None
 
     def finish(self) -> None:
@@ -71,37 +73,45 @@ class Gauge:
         Raises:
             LogprobsError: It had tokens, and none of them usable logprobs.
         """
-        if self._unscored and not self.sliding.size:
+        if self._unscored and not self._scored:
             raise self._refusal()
 
-    def recalibrate(self, window: int, threshold: float) -> None:
-        """Judge the tokens so far as if `window` and `threshold` had always been known."""
+    def restart(self, window: int, threshold: float) -> None:
+        """Judge the trace again from its first token, as `catch_up` is called."""
         self.threshold = threshold
         if self._kept is not None:
-            self.sliding = SlidingMean(window)
-            self.cut_at = self.sliding.extend(self._kept, threshold)
-            self._kept, self._final = self.record, None
+            self.sliding, self._final = SlidingMean(window), None
 
-    def scores(self, *, ended: bool) -> Scores | None:
-        """The trace's scores so far; those that take a pass over it only once it has `ended`."""
+    def catch_up(self, most: int) -> int:
+        """Judge up to `most` of the tokens that `restart` left, and say how many there were."""
+        start = self.sliding.size
+        if self._kept is None or self.cut_at is not None or start == self._scored:
+            self._kept = self.record
+            return 0
+        self.cut_at = self.sliding.extend(self._kept[start : start + most], self.threshold)
+        self._final = None
+        return self.sliding.size - start
+
+    def scores(self, *, whole: bool) -> Scores | None:
+        """The trace's scores so far; those that take a pass over it only if it is `whole`."""
         if self._final is not None or not self.sliding.size:
             return self._final
         count = self._logprob_count
         probability = math.exp(self._logprob_sum / count) if count else None
-        scores = self.sliding.scores(self.record if ended else None, probability)
-        self._final = scores if ended else None
+        scores = self.sliding.scores(self.record if whole else None, probability)
+        self._final = scores if whole else None
         return scores
 
     def _vet(self, chunk: Chunk, scored: int) -> None:
         answering = scored and chunk.text and not chunk.reasoning
-        if answering and self._unscored_reasoning > _PROOF + self.sliding.size:
+        if answering and self._unscored_reasoning > _PROOF + self._scored:
             raise self._refusal()
         if not scored and chunk.reasoning:
             self._unscored_reasoning += chunk.count()
         if chunk.top_logprobs and scored < len(chunk.top_logprobs):
             self._bad_row = chunk.top_logprobs[-1]
         self._unscored += max(chunk.count() - scored, 0)
-        if self._unscored >= _PATIENCE and self.sliding.size + scored < _PROOF:
+        if self._unscored >= _PATIENCE and self._scored + scored < _PROOF:
             raise self._refusal()
 
     def _refusal(self) -> LogprobsError:

@@ -6,14 +6,13 @@ saves time and tokens, and never changes an answer.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Protocol, final
+from typing import Any, Protocol, final
 
 from asyncstop import _checks
-from asyncstop.rules._beta import least_lead
-from asyncstop.rules._prospect import ANYONE, Column, Prospect, chances_unstopped
-from asyncstop.rules._tally import Tally
+from asyncstop.rules.prospects import ANYONE, FARTHEST, Column, Prospect, prospects
+from asyncstop.rules.tally import Ballot, Tally
 
 
 class StopRule(Protocol):
@@ -41,8 +40,17 @@ class Stop(ABC):
         return frozenset()
 
     @property
+    def scorers(self) -> tuple[Callable[[Ballot], Any], ...]:
+        """The functions whose `Ballot.marks` this rule reads."""
+        return ()
+
+    @property
     def races(self) -> bool:
         """Whether this rule launches every trace at once and counts them as they finish."""
+        return False
+
+    def gives_up(self, tally: Tally) -> bool:
+        """Whether to stop undecided, although the rule does not hold on `tally`."""
         return False
 
     def winner(self, tally: Tally) -> Hashable:
@@ -57,16 +65,54 @@ class Stop(ABC):
         """Whether the rule holds here however the pending traces end."""
         return False
 
+    def could_give_up(self, prospect: Prospect) -> set[Hashable]:
+        """Every key that might lead if it gave up here; empty if it cannot."""
+        return set() if type(self).gives_up is Stop.gives_up else prospect.winners
+
+    def must_stop(self, prospect: Prospect) -> bool:
+        """Whether it holds or gives up here however the pending traces end."""
+        return self.must_hold(prospect)
+
+    def forecast(self, column: Column, setbacks: int) -> int:
+        """A guess at how many traces will be read, if all but `setbacks` of those pending agree.
+
+        It is used only to plan launches. Knowing nothing of the rule, it looks a little ahead.
+        """
+        read = len(column.tally.slots)
+        return read + max(4, read // 2)
+
+
+class Counting(Stop):
+    """A rule that can be foreseen, at least roughly, from the numbers of votes."""
+
+    @abstractmethod
     def roughly(self, lead: int, rival: int, others: int) -> bool:
-        """A guess at whether the rule holds on these counts, used only to plan launches."""
-        return lead >= least_lead(rival, 0.95)
+        """A guess at whether the rule holds on these counts."""
 
-    def forecast(self, column: Column, start: int) -> Iterator[float]:
-        """The chance that the rule has not yet held, after each entry from `start`."""
-        return chances_unstopped(column, start, self.roughly)
+    def forecast(self, column: Column, setbacks: int) -> int:
+        def stops(here: Prospect, lead: int, rival: int) -> bool:
+            return self.roughly(lead, rival, here.others)
+
+        return first_stop(column, setbacks, stops)
 
 
-class Margin(Stop):
+def first_stop(column: Column, setbacks: int, stops: Callable[[Prospect, int, int], bool]) -> int:
+    """Where ``stops(prospect, lead, rival)`` first holds, or the leader is out of reach.
+
+    The first `setbacks` pending traces go to the runner-up, and all later ones to the leader.
+    """
+    budget = column.tally.budget
+    for here in prospects(column):
+        against = min(setbacks, here.pending)
+        lead, rival = here.lead + here.pending - against, here.rival + against
+        if lead - rival > budget - here.read or here.pending >= FARTHEST:
+            return here.read
+        if lead >= rival and stops(here, lead, rival):
+            return here.read
+    return budget
+
+
+class Margin(Counting):
     """A rule on counts alone that a vote for the leader never hurts and no other vote helps."""
 
     @abstractmethod
@@ -77,8 +123,8 @@ class Margin(Stop):
         return self.holds(*tally.margin)
 
     def could_pick(self, prospect: Prospect) -> set[Hashable]:
-        _, _, leader, lead, rival, others, pending, safe = prospect
-        if not safe and self.holds(rival + pending, lead, 0):
+        _, _, leader, lead, rival, others, _, pending, _ = prospect
+        if not prospect.safe and self.holds(rival + pending, lead, 0):
             return {ANYONE}
         return {leader} if self.holds(lead + pending, rival, others) else set()
 
@@ -118,6 +164,13 @@ class _Pair(Stop):
         return self.first.needs | self.second.needs
 
     @property
+    def scorers(self) -> tuple[Callable[[Ballot], Any], ...]:
+        return self.first.scorers + self.second.scorers
+
+    def could_give_up(self, prospect: Prospect) -> set[Hashable]:
+        return self.first.could_give_up(prospect) | self.second.could_give_up(prospect)
+
+    @property
     def races(self) -> bool:
         return self.first.races or self.second.races
 
@@ -130,14 +183,20 @@ class _Either(_Pair):
     def __call__(self, tally: Tally, /) -> bool:
         return self.first(tally) or self.second(tally)
 
+    def gives_up(self, tally: Tally) -> bool:
+        return self.first.gives_up(tally) or self.second.gives_up(tally)
+
     def could_pick(self, prospect: Prospect) -> set[Hashable]:
         return self.first.could_pick(prospect) | self.second.could_pick(prospect)
 
     def must_hold(self, prospect: Prospect) -> bool:
         return self.first.must_hold(prospect) or self.second.must_hold(prospect)
 
-    def forecast(self, column: Column, start: int) -> Iterator[float]:
-        return map(min, self.first.forecast(column, start), self.second.forecast(column, start))
+    def must_stop(self, prospect: Prospect) -> bool:
+        return self.first.must_stop(prospect) or self.second.must_stop(prospect)
+
+    def forecast(self, column: Column, setbacks: int) -> int:
+        return min(rule.forecast(column, setbacks) for rule in (self.first, self.second))
 
 
 @final
@@ -145,11 +204,14 @@ class _Both(_Pair):
     def __call__(self, tally: Tally, /) -> bool:
         return self.first(tally) and self.second(tally)
 
+    def gives_up(self, tally: Tally) -> bool:
+        return all(rule(tally) or rule.gives_up(tally) for rule in (self.first, self.second))
+
     def could_pick(self, prospect: Prospect) -> set[Hashable]:
         return self.first.could_pick(prospect) if self.second.could_pick(prospect) else set()
 
     def must_hold(self, prospect: Prospect) -> bool:
         return self.first.must_hold(prospect) and self.second.must_hold(prospect)
 
-    def forecast(self, column: Column, start: int) -> Iterator[float]:
-        return map(max, self.first.forecast(column, start), self.second.forecast(column, start))
+    def forecast(self, column: Column, setbacks: int) -> int:
+        return max(rule.forecast(column, setbacks) for rule in (self.first, self.second))

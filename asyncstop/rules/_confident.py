@@ -1,23 +1,20 @@
 """Stop rules that read the traces' confidence."""
 
-import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import final
+from functools import cached_property
+from typing import Any, final
 
 from asyncstop import _checks
-from asyncstop.rules._prospect import ANYONE, Prospect
-from asyncstop.rules._stops import Stop
-from asyncstop.rules._tally import Ballot, Tally, count
-from asyncstop.rules._votes import Score, Scored, softmax
-
-# A trace whose every token was certain has a probability of exactly 1 once rounded.
-_SUREST = 1 - 1e-12
+from asyncstop.rules._votes import Posterior, Score
+from asyncstop.rules.prospects import ANYONE, Prospect
+from asyncstop.rules.stopping import Counting
+from asyncstop.rules.tally import Ballot, Tally, heaviest
 
 
 @final
 @dataclass(frozen=True)
-class Consensus(Stop):
+class Consensus(Counting):
     """Stop once the leader has `threshold` of the vote's weight: DeepConf's own stop.
 
     A lone vote has all the weight, so this belongs after a warm-up, as in `presets.deepconf_low`.
@@ -32,7 +29,7 @@ class Consensus(Stop):
         _checks.whole("min_votes", self.min_votes)
 
     def __call__(self, tally: Tally, /) -> bool:
-        return len(tally.ballots) >= self.min_votes and tally.share(tally.leader) >= self.threshold
+        return len(tally.ballots) >= self.min_votes and tally.top_share >= self.threshold
 
     def roughly(self, lead: int, rival: int, others: int) -> bool:
         total = lead + rival + others
@@ -41,32 +38,7 @@ class Consensus(Stop):
 
 @final
 @dataclass(frozen=True)
-class Posterior(Scored):
-    """The CGES vote: each answer's posterior, taking `score` as a trace's chance of being right.
-
-    Scores must lie in (0, 1), which DeepConf's do not. One more, unseen answer takes a part of
-    the probability, so the weights sum to less than 1.
-    """
-
-    score: Score = "probability"
-
-    def __post_init__(self) -> None:
-        if not callable(self.score):
-            _checks.one_of("score", self.score, ["probability"])
-
-    def __call__(self, ballots: Sequence[Ballot], /) -> Mapping[Hashable, float]:
-        odds = dict.fromkeys(count(ballots), 0.0)
-        for ballot in ballots:
-            score = self._read(ballot)
-            _checks.within("a CGES score", score, "(0, 1]")
-            score = min(score, _SUREST)
-            odds[ballot.key] += math.log(score / (1 - score) * len(odds))
-        return dict(zip(odds, softmax([*odds.values(), 0.0]), strict=False))
-
-
-@final
-@dataclass(frozen=True)
-class CGES(Stop):
+class CGES(Counting):
     """Stop once one answer's `Posterior` reaches `threshold`, and return that answer.
 
     Confidence-Guided Early Stopping (Aghazadeh et al.). Give ``vote=Posterior(score)`` as well,
@@ -83,15 +55,26 @@ class CGES(Stop):
         Posterior(self.score)
 
     def __call__(self, tally: Tally, /) -> bool:
-        best = max(Posterior(self.score)(tally.ballots).values())
+        best = max(tally.weights_by(self._posterior).values())
         return len(tally.ballots) >= self.min_votes and best >= self.threshold
+
+    @cached_property
+    def _posterior(self) -> Posterior:
+        return Posterior(self.score)
 
     @property
     def needs(self) -> frozenset[str]:
-        return Posterior(self.score).needs
+        return self._posterior.needs
+
+    @property
+    def scorers(self) -> tuple[Callable[[Ballot], Any], ...]:
+        return self._posterior.scorers
 
     def winner(self, tally: Tally) -> Hashable:
-        return Tally(tally.slots, Posterior(self.score)).leader
+        return heaviest(tally.weights_by(self._posterior))
 
     def could_pick(self, prospect: Prospect) -> set[Hashable]:
         return {ANYONE}
+
+    def roughly(self, lead: int, rival: int, others: int) -> bool:
+        return lead + rival + others >= self.min_votes and lead - rival >= 2

@@ -1,0 +1,36 @@
+"""`VoteCast` events. Their tallies are worked out only if somebody reads them."""
+
+from dataclasses import replace
+from functools import partial
+
+from asyncstop._engine import Ledger
+from asyncstop._voting.grouping import Groups
+from asyncstop._voting.settings import VoteSettings
+from asyncstop.events import VoteCast
+from asyncstop.rules import Ballot
+
+
+class Announcer:
+    """Announces each vote, with the tally of those announced up to it."""
+
+    def __init__(self, ledger: Ledger, settings: VoteSettings, groups: Groups) -> None:
+        self._ledger, self._settings, self._groups = ledger, settings, groups
+        self._announced: set[int] = set()
+        self._heard: list[Ballot] = []
+        self._tally = settings.count().tally
+        self._merges = 0
+
+    def announce(self, ballot: Ballot) -> None:
+        """Publish the event for `ballot`, unless that has been done."""
+        if ballot.index not in self._announced:
+            self._announced.add(ballot.index)
+            self._ledger.emit(partial(self._event, ballot))
+
+    def _event(self, ballot: Ballot) -> VoteCast:
+        self._heard.append(ballot)
+        if self._merges != self._groups.merges:  # A key that was heard may have a new name.
+            self._tally, self._merges = self._settings.count().tally, self._groups.merges
+        tally = self._tally
+        for each in self._heard[len(tally.slots) :]:
+            tally.add(replace(each, key=self._groups.name(each.key)))
+        return VoteCast(ballot.index, ballot.answer, tally.candidates(tally.leader, 10))

@@ -1,0 +1,72 @@
+"""Replies that are copies of one another, as from a server that ignores the temperature.
+
+A label, JSON, a tool call or code may rightly come out the same each time. Running prose does not.
+"""
+
+import re
+from dataclasses import dataclass
+
+from asyncstop._engine import LiveTrace
+from asyncstop.results import Status
+
+STOP_AFTER = 4
+"""A run ends once this many whole replies, and no others, are copies."""
+
+CAUSE = (
+    "every reply is the same text, word for word: the server probably ignores the temperature or "
+    "the seed, or a cache in between repeats one reply. If you gave no temperature, try 0.7"
+)
+
+_LEAST_WORDS = 55
+_SAMPLE = 8000  # Characters, which is plenty to tell.
+_FENCED = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
+_THINK_TAG = re.compile(r"</?think(?:ing)?>")
+_STRUCTURED = re.compile(r'\s*(?:\{\s*"|\[\s*["\[{\d]|<[\w?!])')
+_CODE = re.compile(
+    r'^(?:\s{2}|\t|#|//|--|/\*|"""|<)|[;{}(\[]\s*$|\bSELECT\b.*\bFROM\b|\b(?:WHERE|JOIN|VALUES)\b'
+)
+# A word, or a character of a script that has no spaces, where two make about a word.
+_WORD = re.compile(
+    r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{1,2}|[^\s\u3040-\u30ff\u3400-\u9fff]+"
+)
+_PLAIN_WORD = re.compile(r"\W*[^\W_]+(?:\W[^\W_]+)?\W*")
+
+
+@dataclass(frozen=True, slots=True)
+class Copies:
+    """Whether the whole replies so far are all the same prose.
+
+    Attributes:
+        count: How many there are; None once one differs, or is not prose.
+    """
+
+    count: int | None = 0
+    first: LiveTrace | None = None
+
+    def after(self, trace: LiveTrace) -> "Copies":
+        """The same, with one more trace, which is passed over if it was cut off."""
+        if self.count is None or not trace.is_whole or trace.status is Status.DROPPED:
+            return self
+        if self.first is None:
+            words = _prose_words(trace.reasoning_bytes) + _prose_words(trace.text_bytes)
+            return Copies(1, trace) if words >= _LEAST_WORDS else Copies(None)
+        same = _written(trace) == _written(self.first)
+        return Copies(self.count + 1, self.first) if same else Copies(None)
+
+
+def _written(trace: LiveTrace) -> tuple[bytearray, bytearray]:
+    return trace.reasoning_bytes, trace.text_bytes
+
+
+def _prose_words(written: bytearray) -> int:
+    """About how many of its words are in running prose."""
+    text = _THINK_TAG.sub("", written[:_SAMPLE].decode(errors="ignore"))
+    if len(text) < _LEAST_WORDS or _STRUCTURED.match(text):
+        return 0
+    total = 0
+    for line in _FENCED.sub("", text).splitlines():
+        words = _WORD.findall(line)
+        plain = sum(1 for word in words if _PLAIN_WORD.fullmatch(word))
+        if len(words) > 3 and 2 * plain > len(words) and not _CODE.search(line):
+            total += len(words)
+    return total

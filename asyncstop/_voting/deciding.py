@@ -1,0 +1,177 @@
+"""Counts placed samples in order, as the reference would, and says what is left open.
+
+A sample's *place* is its number, or its turn to finish under ``order="finish"``.
+"""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from asyncstop._voting import copies
+from asyncstop._voting.grouping import Groups
+from asyncstop._voting.outlook import GIVE_UP_AFTER, Endings, Outlook, look_ahead
+from asyncstop._voting.samples import Sample
+from asyncstop._voting.settings import VoteSettings
+from asyncstop.results import Reason, Result, Status
+from asyncstop.rules import Ballot
+from asyncstop.rules.counting import Count
+from asyncstop.rules.prospects import DROPPED, LOST, PENDING, Column
+
+
+class Decider:
+    """The count of one vote, and the samples that are placed ahead of it.
+
+    Args:
+        warmup: How many leading places wait for DeepConf's warm-up.
+
+    Attributes:
+        places: The sample in each place; None for one that is pending.
+        placed: How many samples have their place.
+        first_fault: The first place whose sample has a fault, or else the budget.
+        has_hope: Whether one of the first samples was readable, or dropped.
+    """
+
+    def __init__(self, settings: VoteSettings, groups: Groups, warmup: int) -> None:
+        self.count = settings.count()
+        self.copies = copies.Copies()
+        self.places: list[Sample | None] = []
+        self.placed = 0
+        self.first_fault = settings.max_traces
+        self.has_hope = settings.stop is None
+        self._settings, self._groups, self._warmup = settings, groups, warmup
+        self._first_stop = warmup if settings.prune and settings.prune.strict else 1
+        self._blank_starts = 0
+
+    @property
+    def counted(self) -> int:
+        """How many leading places are in the count."""
+        return len(self.count.tally.slots)
+
+    @property
+    def starts_badly(self) -> bool:
+        """Whether some of the first samples are in, and none of them gives hope."""
+        return self._blank_starts > 0 and not self.has_hope
+
+    @property
+    def has_a_reply(self) -> bool:
+        """Whether any of the first samples is in, other than as a failure."""
+        return any(sample and not sample.trace.error for sample in self.places[:GIVE_UP_AFTER])
+
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether ballots still wait for DeepConf's threshold."""
+        return self.counted < self._warmup
+
+    def place(self, sample: Sample) -> None:
+        """Take in a sample that has come through the pipeline."""
+        by_finish, trace = self._settings.by_finish, sample.trace
+        place = self.placed if by_finish else sample.number
+        self.places += [None] * (place + 1 - len(self.places))
+        self.places[place] = sample
+        self.placed += 1
+        if sample.fault is not None:
+            self.first_fault = min(self.first_fault, place)
+        elif trace.answer is not None or trace.status is Status.DROPPED:
+            self.has_hope |= by_finish or sample.number < GIVE_UP_AFTER
+        else:
+            self._blank_starts += sample.number < GIVE_UP_AFTER
+
+    def at(self, place: int) -> Sample | None:
+        """The sample in `place`; None while that is pending."""
+        return self.places[place] if place < len(self.places) else None
+
+    def next_sample(self) -> Sample | None:
+        """The sample to count next, if it has its place and no fault."""
+        return self.at(self.counted) if self.counted < self.first_fault else None
+
+    def fault_next(self, sample: Sample, fault: Exception) -> None:
+        """Note that the `next_sample` cannot be counted after all."""
+        sample.fault, self.first_fault = fault, self.counted
+
+    def fault_before(self, needed: int) -> Exception | None:
+        """The error that ends the run, if the first `needed` places have one."""
+        sample = self.at(self.first_fault) if self.first_fault < needed else None
+        return sample.fault if sample else None
+
+    def count_next(self) -> Reason | None:
+        """Count one more place, and say why the reference would stop there, if it would."""
+        self.pass_next()
+        if self.copies.count == copies.STOP_AFTER:
+            return Reason.COPIES
+        if self._blank_starts == GIVE_UP_AFTER <= self.counted and not self.has_hope:
+            return Reason.NO_VOTES
+        if self.counted >= self._first_stop and (verdict := self.count.verdict()):
+            return verdict
+        return Reason.EXHAUSTED if self.counted == self._settings.max_traces else None
+
+    def pass_next(self) -> None:
+        """Count one more place as it stands, even if it is pending."""
+        sample = self.at(self.counted)
+        self._add(self.count, sample)
+        if sample:
+            self.copies = self.copies.after(sample.trace)
+        if sample and sample.ballot:
+            self._groups.count(sample.ballot.key)
+
+    def result(self, reason: Reason) -> tuple[Result, Ballot | None]:
+        """The result of the count, less its traces, and the ballot that stands for it."""
+        if reason is Reason.SETTLED:
+            reason = self.count.verdict() or reason
+        result, winner = self.count.result(reason)
+        if (self.copies.count or 0) > 1:
+            reason = reason if reason.cuts_short else Reason.COPIES
+            result = replace(result, reason=reason, decided=False, detail=copies.CAUSE)
+        elif reason is Reason.DECIDED and not result.decided:
+            result = replace(result, reason=Reason.LOST)
+        return result, winner
+
+    def recount(self) -> Count:
+        """A new count of every sample that is placed."""
+        count = self._settings.count()
+        for sample in self.places:
+            self._add(count, sample)
+        return count
+
+    def columns(self) -> list[Column]:
+        """What is known of each place. Nothing from a fault on will ever be counted."""
+        uncertain = self._groups.uncertain()
+        later = self.places[self.counted : self.first_fault]
+        return self.count.columns([self._entry(sample, uncertain) for sample in later])
+
+    def outlook(self, columns: list[Column], launched: int) -> Outlook:
+        """What the pending samples can still change."""
+        settings, budget = self._settings, self._settings.max_traces
+        if self.is_warming_up:
+            return Outlook(self._warmup, budget)
+        if settings.races or not (settings.stop or settings.abstain):
+            return Outlook(budget, budget)
+        endings = Endings(
+            settings.stop_rule,
+            settings.abstain,
+            self.count.is_predictable,
+            may_be_empty=not self.has_hope,
+            copies_until=self._copies_until(),
+        )
+        return look_ahead(columns, endings, launched)
+
+    def _add(self, count: Count, sample: Sample | None) -> None:
+        ballot = sample.ballot if sample else None
+        if ballot and (name := self._groups.name(ballot.key)) is not ballot.key:
+            ballot = replace(ballot, key=name)
+        count.add(ballot, lost=sample is not None and sample.is_lost)
+
+    def _entry(self, sample: Sample | None, uncertain: set[Hashable]) -> Hashable:
+        if sample is None:
+            return PENDING
+        if sample.ballot is None:
+            return LOST if sample.is_lost else DROPPED
+        return PENDING if sample.ballot.key in uncertain else self._groups.name(sample.ballot.key)
+
+    def _copies_until(self) -> int:
+        """The most traces that could be read with no two of them known to differ."""
+        so_far = self.copies
+        for place in range(self.counted, len(self.places)):
+            if so_far.count is None:
+                return place - 1
+            if sample := self.places[place]:
+                so_far = so_far.after(sample.trace)
+        return len(self.places) - 1 if so_far.count is None else self._settings.max_traces

@@ -1,0 +1,112 @@
+"""Which keys share a tally, where that takes `equal` or an extractor's ``assign`` to tell.
+
+Keys are put in groups in counting order, so timing cannot change the groups. A group is known by
+its first key. Keys of different families are never compared.
+"""
+
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from asyncstop._engine import Steps
+from asyncstop._engine.waiting import FirstTrue
+from asyncstop._voting.reading import Exact
+from asyncstop._voting.settings import VoteSettings
+from asyncstop.answers import Group
+
+
+class Groups:
+    """The groups of one vote.
+
+    Args:
+        values: What each key was before it was made hashable, which is what gets compared.
+
+    Attributes:
+        merges: How many keys have joined the group of another.
+    """
+
+    def __init__(
+        self, settings: VoteSettings, extractor: object, values: Mapping[Hashable, Any]
+    ) -> None:
+        self._equal = settings.comparison(extractor, "equal")
+        self._assign = settings.comparison(extractor, "assign")
+        self._family = settings.comparison(extractor, "family")
+        self.merges = 0
+        self._values = values
+        self._names: dict[Hashable, Hashable] = {}  # Each grouped key's group.
+        self._groups: dict[Hashable, Group] = {}
+        self._families: defaultdict[Hashable, dict[Group, Hashable]] = defaultdict(dict)
+        self._ungrouped: defaultdict[Hashable, Counter[Hashable]] = defaultdict(Counter)
+        self._family_of: dict[Hashable, Hashable] = {}
+        self._contested: set[Hashable] = set()  # Families where an ungrouped key has company.
+
+    def knows(self, key: Hashable) -> bool:
+        """Whether `key` has its group."""
+        return key in self._names or isinstance(key, Exact) or not (self._equal or self._assign)
+
+    def name(self, key: Hashable) -> Hashable:
+        """The group of `key`, which until it is grouped is its own."""
+        return self._names.get(key, key)
+
+    def expect(self, key: Hashable) -> bool:
+        """Note a vote for `key`, somewhere ahead, and say whether its `name` is likely to last."""
+        if self.knows(key):
+            return True
+        if key not in self._family_of:
+            self._family_of[key] = self._family and self._family(self._values[key])
+        family = self._family_of[key]
+        self._ungrouped[family][key] += 1
+        if family in self._families or len(self._ungrouped[family]) > 1:
+            self._contested.add(family)
+        return family not in self._contested
+
+    def uncertain(self) -> set[Hashable]:
+        """Keys whose votes have to be taken as pending, as they may yet join another known key.
+
+        Where a family has no group yet, one key can stand for itself: if a pending trace takes it
+        into a group, that is no different from the pending trace voting for it.
+        """
+        keys: set[Hashable] = set()
+        for family in self._contested:
+            waiting = self._ungrouped[family]
+            keys.update(waiting)
+            if family not in self._families:
+                keys.remove(max(waiting, key=waiting.__getitem__))
+        return keys
+
+    def group(self, key: Hashable) -> Steps:
+        """Give `key` its group."""
+        family, value = self._family_of[key], self._values[key]
+        groups = sorted(self._families.get(family, ()), key=lambda group: -group.votes)
+        group = (yield from self._choose(value, groups)) if groups else None
+        if group is None:
+            group = self._groups[key] = Group([])
+            self._families[family][group] = key
+        self.merges += bool(group.members)
+        group.members.append(value)
+        self._names[key] = self._families[family][group]
+        del self._ungrouped[family][key]
+        if not self._ungrouped[family]:
+            self._contested.discard(family)
+
+    def count(self, key: Hashable) -> None:
+        """Note that a vote for `key` has been counted."""
+        if group := self._groups.get(self.name(key)):
+            group.votes += 1
+
+    def _choose(self, value: Any, groups: Sequence[Group]) -> Steps:
+        """The group that `value` joins, or None. The likeliest are first in `groups`."""
+        if self._assign:
+            return (yield self._assign(value, groups))
+        assert self._equal is not None
+        for place, group in enumerate(groups):
+            same = self._equal(group.members[0], value)
+            # A slow `equal` is asked about all groups at once, bar a leader that may well match.
+            if inspect.isawaitable(same) and (place or group.votes == 1):
+                rest = [self._equal(other.members[0], value) for other in groups[place + 1 :]]
+                found = yield FirstTrue([same, *rest])
+                return None if found is None else groups[place + found]
+            if (yield same):
+                return group
+        return None

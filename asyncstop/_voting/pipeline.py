@@ -1,0 +1,227 @@
+"""Takes each trace from its first chunk to a ballot, through the stages in `samples.py`.
+
+A trace is watched for low confidence while it streams, read when it closes, held if DeepConf's
+threshold is not known yet, and scored if a rule has a scoring function. It is then *placed*: handed
+on with a ballot, or without. An error on the way does not end the run here. It is placed with the
+sample as its fault, since the vote may never need that sample.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from asyncstop._engine import Ledger, LiveTrace, Steps
+from asyncstop._voting.pruning import Pruner
+from asyncstop._voting.reading import Reader
+from asyncstop._voting.samples import Sample, Stage
+from asyncstop._voting.settings import VoteSettings
+from asyncstop.errors import LogprobsError, SetupError
+from asyncstop.events import ThresholdSet
+from asyncstop.results import Status
+from asyncstop.rules import Ballot
+from asyncstop.sources import Chunk, Source
+
+_TOKENS_PER_PAUSE = 32_000
+_AWAITING = (Stage.READING, Stage.SCORING)
+
+
+class Pipeline:
+    """The samples of one vote.
+
+    Args:
+        models: The sources that samples take turns at.
+        on_placed: Is given each sample as it is placed.
+        on_change: Is called after anything that might move the vote on.
+
+    Attributes:
+        samples: In launch order.
+        in_flight: How many are sent, and neither placed nor cancelled.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        settings: VoteSettings,
+        models: Sequence[Source],
+        reader: Reader,
+        pruners: Sequence[Pruner],
+        *,
+        on_placed: Callable[[Sample], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.samples: list[Sample] = []
+        self.in_flight = 0
+        self._unsent: list[int] = []  # A heap of those that a request did not answer.
+        self._cancelled_from = settings.max_traces
+        self._ledger, self._settings, self._models = ledger, settings, models
+        self._reader, self._pruners = reader, pruners
+        self._on_placed, self._on_change = on_placed, on_change
+        # While a warm-up that is not held may set the window, scores would depend on timing.
+        self._gives_scores = all(pruner.holds_warmup or not pruner.warmup for pruner in pruners)
+
+    def first_unsent(self) -> int:
+        """The number of the next sample to send."""
+        return self._unsent[0] if self._unsent else len(self.samples)
+
+    def take(self, most: int, first_seed: int) -> list[Sample]:
+        """Up to `most` consecutive samples from `first_unsent` on, to be sent now."""
+        taken: list[Sample] = []
+        for number in range(first := self.first_unsent(), first + most):
+            if number != self.first_unsent():
+                break
+            if self._unsent:
+                heapq.heappop(self._unsent)
+            else:
+                self._add((first_seed + number) % 2**31)
+            taken.append(self.samples[number])
+            taken[-1].move(Stage.STREAMING)
+        self.in_flight += len(taken)
+        return taken
+
+    def cancel_from(self, number: int) -> None:
+        """End the samples from `number` on, unless they are placed already."""
+        for sample in self.samples[number : self._cancelled_from]:
+            if not sample.ended:
+                # One whose answer or score is still awaited counts as cancelled, not as unread.
+                outcome = None if sample.stage in _AWAITING else sample.trace.outcome
+                self._leave(sample, Stage.CANCELLED, outcome or Status.CANCELLED)
+        self._cancelled_from = min(self._cancelled_from, number)
+
+    def calibration(self) -> tuple[float | None, int | None]:
+        """DeepConf's threshold and window, once they are known, if there is a single model."""
+        if len(self._pruners) != 1 or (threshold := self._pruners[0].threshold) is None:
+            return None, None
+        return threshold if threshold > -math.inf else None, self._pruners[0].window
+
+    def release(self) -> None:
+        """Place the samples that wait for a threshold, as if it dropped none. Time is up."""
+        for sample in self.samples:
+            if sample.stage is Stage.HELD:
+                self._judge(sample, dropped=False)
+
+    def _add(self, seed: int) -> None:
+        number = len(self.samples)
+        trace = self._ledger.add(
+            self._models[number % len(self._models)],
+            seed,
+            on_chunk=partial(self._on_chunk, number) if self._pruners else None,
+            on_closed=partial(self._on_closed, number),
+        )
+        self.samples.append(sample := Sample(number, trace))
+        if self._pruners:
+            self._pruner_of(sample).watch(trace)
+
+    def _on_chunk(self, number: int, trace: LiveTrace, chunk: Chunk) -> None:
+        assert trace.meter is not None
+        try:
+            if not trace.meter.feed(chunk):
+                return
+        except LogprobsError as error:
+            self._fail(self.samples[number], error)
+        else:
+            self._judge(self.samples[number], dropped=True)
+        self._on_change()
+
+    def _on_closed(self, number: int, trace: LiveTrace) -> None:
+        sample = self.samples[number]
+        if sample.ended or self._ledger.over:
+            pass
+        elif trace.call is None:
+            sample.move(Stage.UNSENT)
+            heapq.heappush(self._unsent, number)
+            self.in_flight -= 1
+        else:
+            sample.move(Stage.READING)
+            self._work(sample, self._read(sample))
+        if not any(map(_is_closing, self.samples[number + 1 : number + 2])):
+            self._on_change()  # Once for a call, when all its traces have been taken in.
+
+    def _read(self, sample: Sample) -> Steps:
+        trace = sample.trace
+        try:
+            # In an ensemble, the other models carry on without one that is down.
+            if isinstance(error := trace.error, SetupError) and not (
+                error.is_outage and self._models[1:]
+            ):
+                raise error
+            if trace.meter and trace.is_whole:
+                trace.meter.finish()
+            if trace.outcome is Status.FINISHED:
+                yield from self._reader.read(trace)
+        except Exception as fault:
+            return self._fail(sample, fault)
+        if not self._pruners:
+            return self._judge(sample, dropped=False)
+        sample.move(Stage.HELD)
+        pruner = self._pruner_of(sample)
+        if (dropped := pruner.drops(trace)) is not None:
+            self._judge(sample, dropped=dropped)
+        if pruner.ends_warmup(trace):
+            self._ledger.perform(self._calibrate(pruner, trace.info.model), self._on_change)
+
+    def _calibrate(self, pruner: Pruner, model: str | None) -> Steps:
+        yield from pruner.calibrate(self._ledger.pause)
+        assert pruner.threshold is not None
+        self._ledger.emit(ThresholdSet(pruner.threshold, pruner.window, model))
+        tokens = 0
+        for sample in self.samples[self._pruners.index(pruner) :: len(self._pruners)]:
+            if not sample.ended and sample.stage is not Stage.SCORING:
+                dropped = bool(pruner.drops(sample.trace))
+                if dropped or sample.stage is Stage.HELD:
+                    self._judge(sample, dropped=dropped)
+                    tokens += sample.trace.tokens
+            if tokens > _TOKENS_PER_PAUSE:
+                tokens = 0
+                yield self._ledger.pause()
+
+    def _judge(self, sample: Sample, *, dropped: bool) -> None:
+        trace = sample.trace
+        if dropped or trace.key is None:
+            self._place(sample, Status.DROPPED if dropped else trace.outcome or Status.CANCELLED)
+        else:
+            sample.move(Stage.SCORING)
+            self._work(sample, self._score(sample))
+
+    def _score(self, sample: Sample) -> Steps:
+        trace = sample.trace
+        scores = trace.meter.scores(whole=True) if trace.meter and self._gives_scores else None
+        marks: dict[int, Any] = {}
+        model = trace.info.model
+        ballot = Ballot(trace.index, trace.key, trace.answer, scores, trace.text, model, marks)
+        try:
+            for name, score in self._settings.scorers.items():
+                marks[name] = yield score(ballot)
+        except Exception as fault:
+            return self._fail(sample, fault)
+        sample.ballot = ballot
+        self._place(sample, Status.FINISHED)
+
+    def _fail(self, sample: Sample, fault: Exception) -> None:
+        sample.fault = sample.trace.error = fault
+        self._place(sample, Status.FAILED)
+
+    def _place(self, sample: Sample, status: Status) -> None:
+        self._leave(sample, Stage.PLACED, status)
+        self._on_placed(sample)
+
+    def _leave(self, sample: Sample, stage: Stage, status: Status) -> None:
+        self.in_flight -= sample.stage is not Stage.UNSENT
+        sample.move(stage)
+        if sample.work is not None:
+            self._ledger.stop(sample.work)
+        self._ledger.end(sample.trace, status)
+
+    def _work(self, sample: Sample, steps: Steps) -> None:
+        sample.work = steps
+        self._ledger.perform(steps, self._on_change)
+
+    def _pruner_of(self, sample: Sample) -> Pruner:
+        return self._pruners[sample.number % len(self._pruners)]
+
+
+def _is_closing(sample: Sample) -> bool:
+    """Whether its call has closed, and the ledger is about to say so."""
+    call = sample.trace.call
+    return sample.stage is Stage.STREAMING and (call is None or call.closed)

@@ -1,0 +1,68 @@
+"""A trace as one vote sees it, and the stages that it passes through."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from asyncstop._engine import LiveTrace, Steps
+from asyncstop.results import Status
+from asyncstop.rules import Ballot
+
+
+class Stage(Enum):
+    """Where a sample is on its way from a request to the count."""
+
+    UNSENT = auto()
+    STREAMING = auto()
+    READING = auto()
+    """Its answer and key are being worked out."""
+    HELD = auto()
+    """It is read, and waits for DeepConf's threshold."""
+    SCORING = auto()
+    """The rules' scoring functions are running on its ballot."""
+    PLACED = auto()
+    """It has its place in counting order, with a ballot, a fault or neither."""
+    CANCELLED = auto()
+
+
+_ENDS = {Stage.PLACED, Stage.CANCELLED}
+_NEXT = {
+    Stage.UNSENT: {Stage.STREAMING, Stage.CANCELLED},
+    Stage.STREAMING: {Stage.UNSENT, Stage.READING, *_ENDS},
+    Stage.READING: {Stage.HELD, Stage.SCORING, *_ENDS},
+    Stage.HELD: {Stage.SCORING, *_ENDS},
+    Stage.SCORING: _ENDS,
+}
+
+
+@dataclass(slots=True, eq=False)
+class Sample:
+    """One trace of a vote.
+
+    Attributes:
+        number: Its place in the vote's launch order. A run may have other traces too.
+        work: The steps that it is waiting for, if any.
+        ballot: Its vote, once it is placed.
+        fault: An error that ends the run, if reading one trace at a time would reach this one.
+    """
+
+    number: int
+    trace: LiveTrace
+    stage: Stage = Stage.UNSENT
+    work: Steps | None = None
+    ballot: Ballot | None = None
+    fault: Exception | None = None
+
+    @property
+    def ended(self) -> bool:
+        """Whether nothing more will happen to it."""
+        return self.stage in _ENDS
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it was placed with no vote, other than by our dropping or cancelling it."""
+        return self.ballot is None and self.trace.status not in (Status.DROPPED, Status.CANCELLED)
+
+    def move(self, stage: Stage) -> None:
+        """Go on to `stage`."""
+        assert stage in _NEXT[self.stage], (self.stage, stage)
+        self.stage = stage

@@ -1,0 +1,195 @@
+"""Which samples to send, when, and how many in one request. None of it can change the answer."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from asyncstop._engine import Call, Ledger, LiveTrace
+from asyncstop._voting import costs
+from asyncstop._voting.deciding import Decider
+from asyncstop._voting.outlook import GIVE_UP_AFTER, Outlook
+from asyncstop._voting.pipeline import Pipeline
+from asyncstop._voting.samples import Sample
+from asyncstop._voting.settings import VoteSettings
+from asyncstop.rules import Stop
+from asyncstop.rules.prospects import PENDING, Column, NoKey
+from asyncstop.sources import Chunk, Source, TraceRequest, describe, trace_seed
+
+
+@dataclass(frozen=True, slots=True)
+class Targets:
+    """How many samples will surely be read, should have been sent, and could be read at most."""
+
+    needed: int
+    wanted: int
+    horizon: int
+
+
+class Scheduler:
+    """Sends the samples of one vote.
+
+    Args:
+        seed: The run's, from which each sample's is made.
+        on_change: Is called when a request that others wait for has begun its reply.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        settings: VoteSettings,
+        models: Sequence[Source],
+        pipeline: Pipeline,
+        decider: Decider,
+        *,
+        seed: int,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._ledger, self._settings, self._models = ledger, settings, models
+        self._pipeline, self._decider, self._on_change = pipeline, decider, on_change
+        self._first_seed = trace_seed(seed, 0)
+        self._info = describe(models[0])
+        self._replies = self._reply_tokens = self._known_needed = 0
+        self._open: list[Call] = []
+        self._warming: dict[int, LiveTrace] = {}  # By model, the trace that warms its cache.
+        # A drop or a race has to cancel traces one by one.
+        singly = settings.prune or settings.by_finish or models[1:]
+        self._may_share = settings.schedule == "auto" and not singly
+
+    def learn(self, trace: LiveTrace) -> None:
+        """Note the length of a reply that has ended."""
+        if trace.is_whole:
+            self._replies += 1
+            self._reply_tokens += trace.tokens
+            costs.learn(trace.info, trace.tokens)
+
+    def targets(self, outlook: Outlook, columns: Sequence[Column]) -> Targets:
+        """What the schedule makes of this outlook."""
+        settings, decider, stop = self._settings, self._decider, self._settings.stop_rule
+        wanted = needed = outlook.needed
+        if settings.schedule == "eager" or settings.races:
+            wanted = settings.max_traces
+        elif stop and not decider.is_warming_up and self._spares_pay():
+            wanted = max(likely_read(column, stop) for column in columns)
+            if decider.starts_badly:
+                wanted = min(wanted, GIVE_UP_AFTER)
+        horizon = min(outlook.horizon, decider.first_fault)
+        return Targets(needed, min(max(wanted, needed), horizon), horizon)
+
+    def send_next(self, targets: Targets) -> bool:
+        """Send one more request, if it is wanted and may go now. Say whether it went."""
+        first = self._pipeline.first_unsent()
+        if first >= targets.wanted or not self._has_room() or self._waits_for_cache(first):
+            return False
+        size = self._request_size(first, targets)
+        return size > 0 and self.send(size, speculative=first >= targets.needed)
+
+    def send(self, size: int, *, speculative: bool = False) -> bool:
+        """Send a request for the next `size` samples, unless the token budget forbids it."""
+        first = self._pipeline.first_unsent()
+        if not self._ledger.may_send(self._models[first % len(self._models)]):
+            return False
+        samples = self._pipeline.take(size, self._first_seed)
+        k = self._settings.measure.k if self._settings.measure else 0
+        request = TraceRequest(first, samples[0].trace.seed, k, speculative=speculative)
+        self._open.append(self._ledger.send(request, [sample.trace for sample in samples]))
+        self._warm_cache_with(samples[0])
+        return True
+
+    def revise(self, targets: Targets) -> None:
+        """Cancel the samples that cannot matter, and tell backends which are now surely needed."""
+        samples = self._pipeline.samples
+        if not self._settings.by_finish:
+            self._pipeline.cancel_from(targets.horizon)
+        for sample in samples[self._known_needed : targets.needed]:
+            if sample.trace.call:
+                sample.trace.call.request.speculative = False
+        self._known_needed = max(self._known_needed, min(targets.needed, len(samples)))
+
+    def _spares_pay(self) -> bool:
+        """Whether to send samples that will only probably be read."""
+        schedule = self._settings.schedule
+        # Under a token budget, a spare could starve those that are needed.
+        if schedule == "frugal" or self._ledger.has_budget:
+            return False
+        return schedule == "balanced" or not any(
+            self._ratio(model, remember=True) > 1 or _is_saturated(model) for model in self._models
+        )
+
+    def _ratio(self, model: Source, *, remember: bool) -> float:
+        """How many replies cost as much as the prompt, by this run or what is remembered."""
+        info = describe(model)
+        seen = info.profile.reply_tokens if remember and info.profile else None
+        if self._replies:
+            seen = self._reply_tokens / self._replies
+        prompt = self._ledger.prompts.size(model)
+        return costs.replies_per_prompt(info, prompt, costs.reply_size(info, seen))
+
+    def _request_size(self, first: int, targets: Targets) -> int:
+        """How many samples from `first` on to ask for at once; 0 if it is too early to say."""
+        most = self._info.profile.max_n if self._may_share and self._info.profile else 1
+        if most == 1:
+            return 1
+        # With a seed the same program must get the same traces, and a server may sample `n` at
+        # once otherwise than one by one. So each request waits for the last to be counted, heeds
+        # no other run, and is never shared after one that was not.
+        seeded = self._settings.seed is not None
+        if seeded and self._decider.counted < first:
+            return 0
+        ratio = self._ratio(self._models[0], remember=not seeded)
+        if ratio <= 1:
+            self._may_share = not seeded
+            return 1
+        spares_free = 0 if self._ledger.has_budget else ratio
+        size = costs.request_size(max(targets.needed - first, 1), spares_free)
+        return min(size, most, targets.horizon - first)
+
+    def _has_room(self) -> bool:
+        cap = self._settings.concurrency
+        self._open = [call for call in self._open if cap and not call.closed]
+        return cap is None or len(self._open) < cap
+
+    def _waits_for_cache(self, number: int) -> bool:
+        trace = self._warming.get(number % len(self._models))
+        return bool(trace and trace.call and not (trace.answered or trace.call.closed))
+
+    def _warm_cache_with(self, sample: Sample) -> None:
+        """If this is a model's first request and its provider caches prompts, hold the rest."""
+        trace, profile = sample.trace, sample.trace.info.profile
+        if self._settings.schedule != "auto" or sample.number >= len(self._models):
+            return
+        least = profile.caches_from if profile else None
+        if least is not None and self._ledger.prompts.size(trace.source) >= least:
+            self._warming[sample.number] = trace
+            _after_first_chunk(trace, self._on_change)
+
+
+def likely_read(column: Column, stop: Stop) -> int:
+    """How many samples to have sent, so that the vote can end in spite of some dissent.
+
+    Two spare dissenters let an easy vote pass a straggler. A vote that has shown dissent, and is
+    far from its end, is given room for more.
+    """
+    tally, later = column
+    known = Counter(entry for entry in later if entry is not PENDING)
+    leads = [tally.counts[key] + n for key, n in known.items() if not isinstance(key, NoKey)]
+    dissent = len(tally.slots) + known.total() - max([tally.margin[0], *leads])
+    earliest = stop.forecast(column, 0)
+    distance = column.between(len(tally.slots), earliest).count(PENDING)
+    return stop.forecast(column, 2 + min(2 * dissent, max(0, distance - 2) ** 2))
+
+
+def _is_saturated(model: Source) -> bool:
+    profile = describe(model).profile
+    return profile is not None and profile.saturated
+
+
+def _after_first_chunk(trace: LiveTrace, then: Callable[[], None]) -> None:
+    usual = trace.on_chunk
+
+    def once(trace: LiveTrace, chunk: Chunk) -> None:
+        trace.on_chunk = usual
+        if usual:
+            usual(trace, chunk)
+        then()
+
+    trace.on_chunk = once

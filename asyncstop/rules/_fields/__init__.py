@@ -1,0 +1,1 @@
+"""Voting on objects, field by field."""
