@@ -68,3 +68,14 @@ def test_conditions_that_cancel_nothing_still_share(tmp_path):
     records = list(read_records(tmp_path))
     assert {record.condition for record in records if record.cached_tokens} == {"few"}
     assert [record.condition for record in records[2::5]] == [*SCHEDULES] * 2
+
+
+def test_resuming_is_not_sharing(tmp_path):
+    """A condition's own cached traces leave its tokens shown, and those of another run do not."""
+    config = Config(conditions=SCHEDULES)
+    tokens(own := tmp_path / "own", config)
+    kept = (own / "records.jsonl").read_text().splitlines(keepends=True)[:9]
+    (own / "records.jsonl").write_text("".join(kept))
+    assert all(tokens(own, config).values())
+    assert {c.questions for c in analyze(own) if c.measure == "tokens"} == {3}
+    assert not any(tokens(tmp_path / "other", config, cache=own / "cache.sqlite").values())

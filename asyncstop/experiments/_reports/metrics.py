@@ -35,8 +35,8 @@ class Metrics:
         aurc: The mean risk along the risk-coverage curve; lower is better.
         lost_traces: How many traces of the finished questions were lost to lasting faults.
         tokens: Output tokens a question; likewise `prompt_tokens` and `traces`. None if the
-            condition cancels traces and over a tenth of its questions had cached ones, which let
-            it stop sooner than live ones would.
+            condition cancels traces and over a tenth of its questions had others' from the cache,
+            which let it stop sooner than live ones would.
         estimated_share: The share of `tokens` that are estimates, which no server counted.
         fresh_tokens: All output tokens that came from the model; `cached_tokens` are the rest.
         seconds_median: With `seconds_p95`, the latency of questions that used no cached trace.
@@ -98,9 +98,9 @@ def measure(condition: Condition, prices: TokenPrices | None = None) -> Metrics:
     low, high = _wilson(accuracy, len({row.question for row in labelled}))
     tokens, prompts = sum(r.tokens for r in rows), sum(r.prompt_tokens for r in rows)
     fresh = tokens - sum(row.cached_tokens for row in rows)
-    # The few that were resumed from the cache stay in, since they tend to be the long ones.
+    # Those that were resumed from the cache stay in, since they tend to be the long ones.
     costed = len(rows) if condition.fairly_costed else 0
-    timed = [row.seconds for row in condition.uncached]
+    timed = [row.seconds for row in condition.fairly_timed]
     return Metrics(
         condition=condition.label,
         finished=len(rows),

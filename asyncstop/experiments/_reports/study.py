@@ -12,16 +12,15 @@ from asyncstop.strategies import Strategy
 
 Location: TypeAlias = str | os.PathLike[str]
 
-MOST_FROM_CACHE = 0.1
-"""A figure that the cache distorts is withheld if it did so in more than this share of questions.
-A few are to be expected: those that were under way when a run was stopped and then resumed."""
+_MOST_DISTORTED = 0.1
+"""A figure that the cache distorts is withheld if it did so in over this share of questions."""
 
 
 class Observation(NamedTuple):
     """What the statistics need of a `Record`.
 
     `question` is equal between runs only if the id and the text both are. `score` is CoSQ's, or
-    else a vote's agreement.
+    else a vote's agreement. It has `borrowed` if others may have paid for its cached traces.
     """
 
     question: tuple[str, int]
@@ -34,6 +33,7 @@ class Observation(NamedTuple):
     tokens: int
     estimated_tokens: int
     cached_tokens: int
+    borrowed: bool
     prompt_tokens: int
     fresh_prompt_tokens: int
     seconds: float
@@ -56,6 +56,7 @@ class Observation(NamedTuple):
             tokens=record.tokens,
             estimated_tokens=cut if record.version == 1 else record.estimated_tokens,
             cached_tokens=record.cached_tokens,
+            borrowed=record.cached_tokens > 0 and (record.shared_cache or record.version == 1),
             prompt_tokens=record.prompt_tokens,
             fresh_prompt_tokens=record.fresh_prompt_tokens,
             seconds=record.seconds,
@@ -80,16 +81,20 @@ class Condition:
 
     @property
     def fairly_costed(self) -> list[Observation]:
-        """The finished, less those that the cache made look cheap; none if it did so to many."""
+        """The finished, less those that the cache made look cheap; none if others paid for many."""
         if not cancels_traces(self.strategy):
             return self.finished
-        return self.uncached
+        return self._uncached(sum(each.borrowed for each in self.finished))
 
     @property
-    def uncached(self) -> list[Observation]:
+    def fairly_timed(self) -> list[Observation]:
         """The finished that used no cached trace; none if many did."""
-        own = [each for each in self.finished if not each.cached_tokens]
-        return own if len(self.finished) - len(own) <= MOST_FROM_CACHE * len(self.finished) else []
+        return self._uncached(sum(each.cached_tokens > 0 for each in self.finished))
+
+    def _uncached(self, distorted: int) -> list[Observation]:
+        if distorted > _MOST_DISTORTED * len(self.finished):
+            return []
+        return [each for each in self.finished if not each.cached_tokens]
 
     @property
     def missing(self) -> int:

@@ -85,7 +85,8 @@ async def run(
             source, data = "", list(questions)
         check_questions(data)
         chosen = choose(data, config, earlier.asked if earlier else {})
-        workload = resolve(config, data, earlier.config if earlier else None)
+        stored = earlier.config if earlier else None
+        workload = resolve(config, data, stored, outside_cache=not isinstance(cache, bool))
         worker = Worker(workload, pace, model)
         description = _describe(folder, workload, chosen, source, worker.model)
         if on_start is not None:

@@ -87,6 +87,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
         tokens: Output tokens, the sum of `fresh_tokens` (from the model) and `cached_tokens`.
             It includes what was lost to a fault and asked for again, which `traces` leaves out.
         estimated_tokens: How many of `tokens` no server counted, as in a cancelled trace.
+        shared_cache: Whether a strategy that cancels traces could be served another's. If not,
+            its cached traces are its own, from a call that was stopped. Version 1 always shared.
         prompt_tokens: Like `tokens`, for prompts.
         prompts: Each conversation as it was sent to the model.
         score: CoSQ's gate score.
@@ -110,6 +112,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     fresh_tokens: int = 0
     cached_tokens: int = 0
     estimated_tokens: int = 0
+    shared_cache: bool = False
     prompt_tokens: int = 0
     fresh_prompt_tokens: int = 0
     cached_prompt_tokens: int = 0

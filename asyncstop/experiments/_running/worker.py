@@ -99,7 +99,7 @@ class Worker(anyio.AsyncContextManagerMixin):
         finally:
             self._under_way.remove(attempts)
         fields = {"condition": condition, "repeat": repeat, "seed": seed, "error": as_data(error)}
-        fields["seconds"] = attempts.seconds
+        fields |= {"seconds": attempts.seconds, "shared_cache": self._workload.shared_cache}
         extractor = strategy.extractor(question.options)
         outcome: Outcome = "failed"
         if error is None:

@@ -24,16 +24,23 @@ class Workload:
         defaults: What each condition was resolved with.
         recorded: The condition whose traces go to the pool.
         apart: The conditions that may not be served another's traces.
+        shared_cache: Whether even those that cancel traces may be served what others paid for.
     """
 
     config: Config
     defaults: dict[str, dict[str, Any]]
     recorded: str | None
     apart: frozenset[str]
+    shared_cache: bool
 
 
-def resolve(config: Config, data: Sequence[Question], earlier: StoredConfig | None) -> Workload:
+def resolve(
+    config: Config, data: Sequence[Question], earlier: StoredConfig | None, *, outside_cache: bool
+) -> Workload:
     """Resolve `config` for a data set. A condition of the `earlier` run keeps its own defaults.
+
+    Args:
+        outside_cache: Whether the cache is one that other runs may use too.
 
     Raises:
         ValueError: A condition's settings are wrong.
@@ -59,6 +66,7 @@ def resolve(config: Config, data: Sequence[Question], earlier: StoredConfig | No
         defaults,
         recorded,
         frozenset(apart if has_others and not config.share_traces else ()),
+        shared_cache=outside_cache or config.share_traces,
     )
 
 
