@@ -79,3 +79,20 @@ def test_resuming_is_not_sharing(tmp_path):
     assert all(tokens(own, config).values())
     assert {c.questions for c in analyze(own) if c.measure == "tokens"} == {3}
     assert not any(tokens(tmp_path / "other", config, cache=own / "cache.sqlite").values())
+
+
+def test_cancelled_traces_cost_no_more_than_finished_ones(tmp_path):
+    """Their tokens are estimated from long pieces of text, and the record says that they are."""
+
+    async def wordy(request):
+        for _ in range(10):
+            await anyio.sleep(1 + request.index / 100)
+            yield "incomprehensibilities notwithstanding "
+        yield Chunk(f"{request.index}\nAnswer: 1", output_tokens=24)
+
+    config = Config(conditions={"majority": MAJORITY, "eager": SCHEDULES["eager"]})
+    run_virtual(run(numbered(1), tmp_path, config, model=lambda *_, **__: wordy, cache=False))
+    majority, eager = evaluate(tmp_path)
+    assert (majority.tokens, majority.estimated_share) == (12 * 24, 0)
+    assert 0.85 * majority.tokens < eager.tokens < majority.tokens
+    assert 0.6 < eager.estimated_share < 0.7

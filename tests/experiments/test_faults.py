@@ -83,7 +83,7 @@ async def test_an_outage_is_not_scored_on_the_traces_before_it(tmp_path):
 
 
 async def test_several_traces_in_one_request(tmp_path):
-    """Each keeps its own confidences and prompt, also when the request breaks halfway."""
+    """If the request breaks halfway, the traces that it had finished are not asked for again."""
     sizes = []
 
     async def source(request):
@@ -92,12 +92,13 @@ async def test_several_traces_in_one_request(tmp_path):
             if len(sizes) == 1 and choice == 2:
                 yield Chunk("An", choice=choice)
                 raise TraceError("broken")
-            level = [request.index + choice + 1.0]
-            yield Chunk("Answer: 0", confidences=level, finish_reason="stop", choice=choice)
+            yield Chunk(f"{request.index + choice}\nAnswer: 0", finish_reason="stop", choice=choice)
 
     info = SourceInfo(prompt_tokens=5000, max_tokens=5, profile=Profile(max_n=8))
-    config = Config(conditions={"c": FIVE}, record=True)
+    config = Config(conditions={"c": FIVE})
     described = DescribedSource(source, info)
     await run(numbered(1), tmp_path, config, model=lambda *_, **__: described, cache=False)
     [record] = read_records(tmp_path)
-    assert [(t.curve, t.prompt) for t in record.traces] == [((n + 1,), 0) for n in range(5)]
+    assert [(t.text[0], t.prompt) for t in record.traces] == [(n, 0) for n in "01234"]
+    assert (sizes[0], sum(sizes[1:])) == (5, 3)
+    assert record.prompt_tokens == 5000 * len(sizes)

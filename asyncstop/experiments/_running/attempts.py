@@ -6,7 +6,8 @@ run again, and the traces that did finish are handed to it from memory. Only wha
 
 import math
 from array import array
-from collections.abc import AsyncGenerator, Callable
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -35,7 +36,10 @@ MOST_ATTEMPTS = 4
 
 _BAD_REQUEST = (400, 413, 422)
 _ABOUT_THE_REPLY = ("content_filter", "refusal", "repetition", "safety")
-_ACCOUNTS = ("tokens", "prompt_tokens", "prompt_estimated", "cached")
+_ACCOUNTS = (
+    *("tokens", "tokens_estimated", "cached", "cost"),
+    *("prompt_tokens", "prompt_estimated", "cache_read_tokens"),
+)
 
 
 class Attempts:
@@ -62,6 +66,7 @@ class Attempts:
         self._logprobs = logprobs
         self._began = anyio.current_time()
         self._confidences: dict[int, array[float]] = {}
+        self._own_count: Counter[int] = Counter()
         self._finished: dict[tuple[int, int], Trace] = {}
         self._reused: dict[int, Trace] = {}
 
@@ -79,7 +84,8 @@ class Attempts:
         for _ in range(MOST_ATTEMPTS):
             self._reused = {}
             result, error = await self._attempt(prepare(self._source))
-            result = replace(result, traces=tuple(map(self._settle, result.traces)))
+            traces = self._with_better_estimates(result.traces)
+            result = replace(result, traces=tuple(map(self._settle, traces)))
             # Where speed decides, traces that come at once from memory would change the answer.
             is_timed = result.cut_short or result.finish_order
             if is_timed or not any(map(_may_pass, result.traces)):
@@ -102,6 +108,16 @@ class Attempts:
             if isinstance(error, SetupError) and not own_fault:
                 raise
             return Result(reason=Reason.NO_VOTES, traces=run.snapshot().traces), error
+
+    def _with_better_estimates(self, traces: Sequence[Trace]) -> list[Trace]:
+        """Scale each estimate by how far ours were off for the traces that the server counted."""
+        counted = [t for t in traces if not (t.tokens_estimated or t.seed in self._reused)]
+        ours = sum(self._own_count[trace.seed] for trace in counted)
+        scale = sum(trace.tokens for trace in counted) / ours if ours else 1
+        return [
+            replace(trace, tokens=round(trace.tokens * scale)) if trace.tokens_estimated else trace
+            for trace in traces
+        ]
 
     def _settle(self, trace: Trace) -> Trace:
         """Enter a trace in the accounts, and give it with its confidences and its true cost."""
@@ -136,6 +152,7 @@ class Attempts:
             return  # The run asks anew for the others, if it needs them.
         for seed in seeds:
             self._confidences.pop(seed, None)
+            self._own_count[seed] = 0
         k = request.top_logprobs = request.top_logprobs or self._logprobs
         stream = source(request)
         try:
@@ -144,8 +161,9 @@ class Attempts:
                 if chunk.confidences:
                     own = self._confidences.setdefault(seeds[chunk.choice], array("d"))
                     own.extend(chunk.confidences)
+                self._own_count[seeds[chunk.choice]] += (count := chunk.count())
                 if not chunk.cached:
-                    self.streamed += chunk.count()
+                    self.streamed += count
                 yield chunk
         finally:
             await close(stream)
@@ -168,10 +186,9 @@ def _again(trace: Trace, choice: int) -> Chunk:
 
 def _may_pass(trace: Trace) -> bool:
     """Whether `trace` failed in a way that asking again might not."""
-    refused = getattr(trace.error, "status", None) in _BAD_REQUEST
-    return trace.status is Status.FAILED and not (
-        refused or trace.finish_reason in _ABOUT_THE_REPLY
-    )
+    is_refused = getattr(trace.error, "status", None) in _BAD_REQUEST
+    is_filtered = (trace.finish_reason or "").startswith(_ABOUT_THE_REPLY)
+    return trace.status is Status.FAILED and not (is_refused or is_filtered)
 
 
 def _outage(result: Result) -> Exception | None:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
 from typing import Any
@@ -31,6 +32,7 @@ def record_line(question: Question, result: Result, attempts: Attempts, **fields
     asked = as_data(question)
     record = {"version": VERSION, "id": question.id, "question": asked.pop("text"), **asked}
     record |= {**fields, **data, **fields, **_totals(attempts.paid)}
+    record["cost"] = replace(result, traces=tuple(attempts.paid)).cost
     record |= {"prompts": as_data(attempts.prompts), "traces": traces}
     text = json.dumps(record, ensure_ascii=False, separators=(",", ":"))
     # JSON allows these as they are, but Python's `splitlines` and some editors break lines at them.
@@ -41,7 +43,7 @@ def record_line(question: Question, result: Result, attempts: Attempts, **fields
 
 
 def _totals(paid: Sequence[Trace]) -> dict[str, int]:
-    totals = {"estimated_tokens": sum(t.tokens for t in paid if getattr(t, "tokens_estimated", 0))}
+    totals = {"estimated_tokens": sum(t.tokens for t in paid if t.tokens_estimated)}
     for name in ("tokens", "prompt_tokens"):
         every = sum(getattr(trace, name) for trace in paid)
         cached = sum(getattr(trace, name) for trace in paid if trace.cached)

@@ -112,12 +112,14 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     fresh_tokens: int = 0
     cached_tokens: int = 0
     estimated_tokens: int = 0
+    cost: float | None = None
     shared_cache: bool = False
     prompt_tokens: int = 0
     fresh_prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
     decided: bool = False
     agreement: float = 0.0
+    lost: int = 0
     abstained: bool = False
     cut_short: bool = False
     reason: str = ""
