@@ -17,8 +17,11 @@ from asyncstop.rules import (
     ESC,
     Abstain,
     AdaptiveConsistency,
+    Best,
     DeepConf,
     DiminishingReturns,
+    Mean,
+    Median,
     PerField,
 )
 from asyncstop.sources import Chunk, Ensemble, TraceRequest
@@ -30,6 +33,7 @@ __all__ = [
     "AllTracesFailed",
     "AsyncstopError",
     "Batch",
+    "Best",
     "Cascade",
     "Chunk",
     "Controller",
@@ -37,6 +41,8 @@ __all__ = [
     "DiminishingReturns",
     "Ensemble",
     "LogprobsError",
+    "Mean",
+    "Median",
     "PerField",
     "Reason",
     "Result",

@@ -8,7 +8,8 @@ from asyncstop._voting.cascade import Cascading
 from asyncstop._voting.settings import Order, Schedule, VoteSettings
 from asyncstop._voting.voting import Voting
 from asyncstop.driver import Run
-from asyncstop.rules import Abstain, DeepConf, PerField, StopRule, Vote
+from asyncstop.rules import Abstain, DeepConf, StopRule, Vote
+from asyncstop.rules.counting import Method
 from asyncstop.sources import Source
 
 _DEFAULT = VoteSettings()
@@ -55,7 +56,7 @@ class Controller(Run):
         *,
         stop: StopRule | None = _DEFAULT.stop,
         prune: DeepConf | None = None,
-        vote: Vote | PerField = _DEFAULT.vote,
+        vote: Vote | Method = _DEFAULT.vote,
         abstain: Abstain | bool | None = None,
         extract: Callable[[str], Any] = _DEFAULT.extract,
         key: Callable[[Any], Any] | None = None,

@@ -184,7 +184,8 @@ class Result:
             outnumber the winner's votes, and the replies are not copies.
         agreement: The winner's share of the traces read, by weight if votes have weights. Lost
             traces count against it; dropped and cancelled ones are left out. For `PerField` it is
-            the lowest field's. It is not the chance of being right.
+            the lowest field's, and for `Mean` and `Median` the share that is near the estimate. It
+            is not the chance of being right.
         abstained: Whether the answer was withheld.
         reason: Why the run stopped.
         detail: In words: why there is no answer, or what is unusual about it.
@@ -194,6 +195,7 @@ class Result:
         winner: The first trace that gave the leading answer, even if that was withheld.
         traces: Every trace that was started, in launch order.
         fields: For `PerField`, the vote on each field, by dotted path.
+        interval: For `Mean` and `Median`, the range in which the true value probably lies.
         confidence: The mean `Scores.lowest` of the winner's voters, when they were scored.
         threshold: DeepConf's threshold, once known, when there is a single model.
         window: DeepConf's window in tokens, likewise.
@@ -211,6 +213,7 @@ class Result:
     winner: Trace | None = field(default=None, repr=False)
     traces: tuple[Trace, ...] = field(default=(), repr=False)
     fields: Mapping[str, FieldResult] = field(default_factory=dict, repr=False)
+    interval: tuple[float, float] | None = field(default=None, repr=False)
     confidence: float | None = field(default=None, repr=False)
     threshold: float | None = field(default=None, repr=False)
     window: int | None = field(default=None, repr=False)

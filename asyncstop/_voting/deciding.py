@@ -131,13 +131,13 @@ class Decider:
             self._add(count, sample)
         return count
 
-    def columns(self) -> list[Column]:
+    def column(self) -> Column:
         """What is known of each place. Nothing from a fault on will ever be counted."""
         uncertain = self._groups.uncertain()
         later = self.places[self.counted : self.first_fault]
-        return self.count.columns([self._entry(sample, uncertain) for sample in later])
+        return Column(self.count.tally, [self._entry(sample, uncertain) for sample in later])
 
-    def outlook(self, columns: list[Column], launched: int) -> Outlook:
+    def outlook(self, column: Column, launched: int) -> Outlook:
         """What the pending samples can still change."""
         settings, budget = self._settings, self._settings.max_traces
         if self.is_warming_up:
@@ -145,13 +145,13 @@ class Decider:
         if settings.races or not (settings.stop or settings.abstain):
             return Outlook(budget, budget)
         endings = Endings(
-            settings.stop_rule,
+            self.count.guide,
             settings.abstain,
             self.count.is_predictable,
             may_be_empty=not self.has_hope,
             copies_until=self._copies_until(),
         )
-        return look_ahead(columns, endings, launched)
+        return look_ahead(column, endings, launched)
 
     def _add(self, count: Count, sample: Sample | None) -> None:
         ballot = sample.ballot if sample else None

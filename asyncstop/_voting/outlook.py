@@ -5,7 +5,7 @@ counted, we ask at each what it might do there if the pending traces so far went
 Each place is judged at its own worst, so the conclusions are safe, if now and then late.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from asyncstop._voting.copies import STOP_AFTER
@@ -40,7 +40,7 @@ class Endings:
     """The ways in which a vote can end.
 
     Attributes:
-        predictable: Whether the winner is the commonest key of a single column.
+        predictable: Whether the winner is the commonest key.
         may_be_empty: Whether the first `GIVE_UP_AFTER` traces may all turn out to be lost.
         copies_until: The replies up to this place may all turn out to be copies.
     """
@@ -57,25 +57,22 @@ class Endings:
         plain = self.abstain is None or self.abstain.asks_only_a_decision
         return self.stop is not None and self.predictable and plain
 
-    def could_end(self, here: Sequence[Prospect]) -> bool:
+    def could_end(self, prospect: Prospect) -> bool:
         """Whether the stop rule, the budget or a lack of votes might end the vote here."""
-        stop, read = self.stop, here[0].read
-        if read == here[0].column.tally.budget or (self.may_be_empty and read == GIVE_UP_AFTER):
+        if prospect.is_last or (self.may_be_empty and prospect.read == GIVE_UP_AFTER):
             return True
-        return stop is not None and all(stop.could_pick(p) or stop.could_give_up(p) for p in here)
+        stop = self.stop
+        return stop is not None and bool(stop.could_pick(prospect) or stop.could_give_up(prospect))
 
-    def must_end(self, here: Sequence[Prospect]) -> bool:
+    def must_end(self, prospect: Prospect) -> bool:
         """Whether they will, if the vote gets here."""
-        if here[0].read == here[0].column.tally.budget:
-            return True
-        return self.stop is not None and all(map(self.stop.must_stop, here))
+        return prospect.is_last or (self.stop is not None and self.stop.must_stop(prospect))
 
     def outcomes(self, prospect: Prospect) -> set[Hashable]:
         """Who might win if the vote `could_end` here. ANYONE also stands for no answer."""
         assert self.stop is not None
-        last = prospect.read == prospect.column.tally.budget
         undecided = self.stop.could_give_up(prospect)
-        if last and not self.stop.must_hold(prospect):
+        if prospect.is_last and not self.stop.must_hold(prospect):
             undecided = prospect.winners
         if self.may_be_empty and prospect.read >= GIVE_UP_AFTER:
             return {ANYONE}
@@ -89,19 +86,17 @@ class Endings:
             return set()
         return {prospect.leader if prospect.lead and not self.abstain else ANYONE}
 
-    def could_pass(self, here: Sequence[Prospect]) -> bool:
+    def could_pass(self, prospect: Prospect) -> bool:
         """Whether an answer might be given, if the vote `could_end` here."""
         stop, abstain = self.stop, self.abstain
         assert abstain is not None
-        if stop and abstain.undecided and not all(map(stop.could_pick, here)):
+        if stop and abstain.undecided and not stop.could_pick(prospect):
             return False
-        for prospect in here:
-            best = prospect.lead + prospect.pending
-            votes = best + prospect.rival + prospect.others
-            too_low = self.predictable and best < abstain.min_agreement * (votes + prospect.lost)
-            if votes < abstain.min_votes or too_low:
-                return False
-        return True
+        best = prospect.lead + prospect.pending
+        votes = best + prospect.rival + prospect.others
+        if votes < abstain.min_votes:
+            return False
+        return not self.predictable or best / (votes + prospect.lost) >= abstain.min_agreement
 
     def is_uncatchable(self, prospect: Prospect) -> bool:
         """Whether the leader might be too far ahead here for the rest of the budget to matter."""
@@ -119,26 +114,26 @@ class Endings:
         return bool(outnumbered) or prospect.read <= self.copies_until
 
 
-def look_ahead(columns: Sequence[Column], endings: Endings, launched: int) -> Outlook:
+def look_ahead(column: Column, endings: Endings, launched: int) -> Outlook:
     """The outlook of a vote that has `launched` traces, and has not ended on those counted."""
-    start, budget = len(columns[0].tally.slots), columns[0].tally.budget
+    start, budget = len(column.tally.slots), column.tally.budget
     needed = budget
     winners: set[Hashable] = set() if endings.may_settle else {ANYONE}
     hopeless = endings.abstain is not None
-    for here in zip(*map(prospects, columns), strict=True):
-        first, ends = here[0], endings.could_end(here)
-        if ends or first.pending >= FARTHEST or endings.is_uncatchable(first):
-            needed = min(needed, first.read)
+    for here in prospects(column):
+        ends = endings.could_end(here)
+        if ends or here.pending >= FARTHEST or endings.is_uncatchable(here):
+            needed = min(needed, here.read)
         if _is_one(winners):
-            winners |= endings.outcomes_of_copies(first)
-            winners |= endings.outcomes(first) if ends else set()
+            winners |= endings.outcomes_of_copies(here)
+            winners |= endings.outcomes(here) if ends else set()
         hopeless = hopeless and not (ends and endings.could_pass(here))
         if ends and endings.must_end(here):
-            return Outlook(needed, first.read, _is_one(winners), hopeless, first.read - start)
-        far_enough = first.read >= max(launched, needed) or first.pending >= FARTHEST
+            return Outlook(needed, here.read, _is_one(winners), hopeless, here.read - start)
+        far_enough = here.read >= max(launched, needed) or here.pending >= FARTHEST
         if far_enough and not (hopeless or _is_one(winners)):
             break
-    return Outlook(needed, budget, effort=first.read - start)
+    return Outlook(needed, budget, effort=here.read - start)
 
 
 def _is_one(winners: set[Hashable]) -> bool:

@@ -32,9 +32,9 @@ class Planner:
 
     def _replan(self) -> None:
         decider = self._decider
-        columns = decider.columns()
-        outlook = decider.outlook(columns, len(self._pipeline.samples))
-        self._plan = outlook, self._scheduler.targets(outlook, columns)
+        column = decider.column()
+        outlook = decider.outlook(column, len(self._pipeline.samples))
+        self._plan = outlook, self._scheduler.targets(outlook, column)
         effort = outlook.effort + (len(decider.places) - decider.counted) // 4
         self._uses_left = effort // _PLACES_PER_CHANGE if effort > _CHEAP else 0
         self._in_flight, self._first_fault = self._pipeline.in_flight, decider.first_fault

@@ -12,7 +12,8 @@ from asyncstop._voting.voting import Voting
 from asyncstop.errors import TraceError
 from asyncstop.events import Event
 from asyncstop.results import Result, Status, Trace
-from asyncstop.rules import Abstain, DeepConf, Majority, PerField, StopRule, Vote
+from asyncstop.rules import Abstain, DeepConf, Majority, StopRule, Vote
+from asyncstop.rules.counting import Method
 from asyncstop.sources import Chunk, TraceRequest
 
 
@@ -20,7 +21,7 @@ def rejudge(
     result: Result,
     *,
     prune: DeepConf | None = None,
-    vote: Vote | PerField | None = None,
+    vote: Vote | Method | None = None,
     stop: StopRule | None = None,
     abstain: Abstain | None = None,
 ) -> Result:

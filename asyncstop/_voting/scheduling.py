@@ -62,14 +62,14 @@ class Scheduler:
             self._reply_tokens += trace.tokens
             costs.learn(trace.info, trace.tokens)
 
-    def targets(self, outlook: Outlook, columns: Sequence[Column]) -> Targets:
+    def targets(self, outlook: Outlook, column: Column) -> Targets:
         """What the schedule makes of this outlook."""
-        settings, decider, stop = self._settings, self._decider, self._settings.stop_rule
+        settings, decider, stop = self._settings, self._decider, self._decider.count.guide
         wanted = needed = outlook.needed
         if settings.schedule == "eager" or settings.races:
             wanted = settings.max_traces
         elif stop and not decider.is_warming_up and self._spares_pay():
-            wanted = max(likely_read(column, stop) for column in columns)
+            wanted = likely_read(column, stop)
             if decider.starts_badly:
                 wanted = min(wanted, GIVE_UP_AFTER)
         horizon = min(outlook.horizon, decider.first_fault)

@@ -8,20 +8,20 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from asyncstop import _checks
 from asyncstop._voting.outlook import Endings, look_ahead
-from asyncstop.answers import JSON, FinalAnswer
+from asyncstop.answers import JSON, FinalAnswer, Number
 from asyncstop.rules import (
     Abstain,
     Ballot,
     DeepConf,
     DiminishingReturns,
     Majority,
-    PerField,
     StopRule,
     Vote,
 )
-from asyncstop.rules.counting import Count, count_for
+from asyncstop.rules.counting import Count, Method
+from asyncstop.rules.prospects import Column
 from asyncstop.rules.stopping import Stop, as_stop
-from asyncstop.rules.tally import DEFAULT_BUDGET
+from asyncstop.rules.tally import DEFAULT_BUDGET, tally_for
 from asyncstop.sources import Source, describe
 
 Schedule: TypeAlias = Literal["auto", "frugal", "balanced", "eager"]
@@ -30,6 +30,8 @@ Order: TypeAlias = Literal["launch", "finish"]
 MAX_TRACES = 4096
 """The largest budget: eight times that of DeepConf's paper."""
 
+_EXTRACTORS: dict[str, Callable[[], Callable[[str], Any]]] = {"objects": JSON, "numbers": Number}
+
 
 @dataclass(frozen=True, kw_only=True)
 class VoteSettings:
@@ -37,7 +39,7 @@ class VoteSettings:
 
     stop: StopRule | None = field(default_factory=DiminishingReturns)
     prune: DeepConf | None = None
-    vote: Vote | PerField = field(default_factory=Majority)
+    vote: Vote | Method = field(default_factory=Majority)
     abstain: Abstain | None = None
     extract: Callable[[str], Any] = field(default_factory=FinalAnswer)
     key: Callable[[Any], Any] | None = None
@@ -54,10 +56,8 @@ class VoteSettings:
         for name, kind in (("prune", DeepConf), ("abstain", Abstain)):
             if not isinstance(value := getattr(self, name), kind | None):
                 raise TypeError(f"{name} must be {kind.__name__}(...) or None, not {value!r}")
-        if isinstance(self.vote, PerField) and (self.key or self.equal):
-            raise ValueError("PerField compares fields itself, so it takes no key or equal")
-        if isinstance(self.vote, PerField) and self.extract == FinalAnswer():
-            object.__setattr__(self, "extract", JSON())  # The default's strings have no fields.
+        if isinstance(self.vote, Method):
+            self._suit(self.vote)
         _checks.rule("vote", self.weigh, "Majority()")
         _checks.function("extract", self.extract)
         for name in ("key", "equal"):
@@ -76,15 +76,25 @@ class VoteSettings:
                 f"{self.abstain} under {self.stop}"
             )
 
+    def _suit(self, method: Method) -> None:
+        """Replace the defaults that were made for a majority vote."""
+        if hasattr(method, "key") and (self.key or self.equal):
+            name = type(method).__name__
+            raise ValueError(f"{name} compares answers itself, so it takes no key or equal")
+        if method.reads and self.extract == FinalAnswer():
+            object.__setattr__(self, "extract", _EXTRACTORS[method.reads]())
+        if isinstance(self.stop, DiminishingReturns):
+            object.__setattr__(self, "stop", method.stop_in_place_of(self.stop))
+
     def _always_abstains(self) -> bool:
         count = self.count()
-        endings = Endings(self.stop_rule, self.abstain, count.is_predictable)
-        return look_ahead(count.columns(()), endings, 0).hopeless
+        endings = Endings(count.guide, self.abstain, count.is_predictable)
+        return look_ahead(Column(count.tally), endings, 0).hopeless
 
     @property
     def weigh(self) -> Vote:
         """The vote that weighs each tally."""
-        return self.vote.vote if isinstance(self.vote, PerField) else self.vote
+        return self.vote.weigh if isinstance(self.vote, Method) else self.vote
 
     @cached_property
     def needs(self) -> frozenset[str]:
@@ -138,7 +148,9 @@ class VoteSettings:
 
     def count(self) -> Count:
         """A new count of no traces."""
-        return count_for(self.vote, self.stop_rule, self.max_traces)
+        if isinstance(self.vote, Method):
+            return self.vote.count(self.stop_rule, self.max_traces)
+        return Count(tally_for(self.vote, self.max_traces), self.stop_rule)
 
     def comparison(self, extractor: object, name: str) -> Callable[..., Any] | None:
         """The ``key``, ``equal``, ``assign`` or ``family`` in force, if there is one.

@@ -2,9 +2,11 @@
 
 from asyncstop._confidence import deepconf_online_stop, deepconf_stop_threshold
 from asyncstop.rules._abstain import Abstain
+from asyncstop.rules._best import Best
 from asyncstop.rules._confident import CGES, Consensus
 from asyncstop.rules._deepconf import DeepConf
 from asyncstop.rules._diminishing import DiminishingReturns
+from asyncstop.rules._estimates import Mean, Median
 from asyncstop.rules._fields.vote import PerField
 from asyncstop.rules._margins import (
     AdaptiveConsistency,
@@ -28,6 +30,7 @@ __all__ = [
     "AdaptiveConsistency",
     "AnytimeValid",
     "Ballot",
+    "Best",
     "Consensus",
     "DeepConf",
     "DiminishingReturns",
@@ -38,6 +41,8 @@ __all__ = [
     "LeaderShare",
     "Majority",
     "Margin",
+    "Mean",
+    "Median",
     "PerField",
     "Posterior",
     "Stop",

@@ -1,30 +1,31 @@
-"""One run's count: it takes the traces in order, says when to stop, and gives the result.
+"""One run's count: it takes the traces in order, says when to stop, and gives the result."""
 
-A vote whose answer is not simply the heaviest key has a ``count(stop, budget)`` method that gives
-its own subclass, as `PerField` does.
-"""
-
-from collections.abc import Hashable, Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import ClassVar, Literal
 
 from asyncstop.results import Reason, Result
-from asyncstop.rules.prospects import Column
+from asyncstop.rules._votes import Majority, Vote
 from asyncstop.rules.stopping import Stop
-from asyncstop.rules.tally import Ballot, Tally, Weigh
+from asyncstop.rules.tally import Ballot, Tally
 
 
 class Count:
-    """Counts whole answers.
+    """Counts whole answers, and the heaviest wins.
 
     Attributes:
         tally: The tally of whole answers.
-        is_predictable: Whether the winner is the commonest key, so that it can be known early.
+        guide: The rule to plan by, on that tally. It is `stop`, unless that reads other tallies.
     """
 
-    def __init__(self, weigh: Weigh, stop: Stop | None, budget: int) -> None:
-        self.stop = stop
-        self.is_predictable: bool = getattr(weigh, "counts_heads", False)
-        self.tally = Tally((), None if self.is_predictable else weigh, budget)
+    def __init__(self, tally: Tally, stop: Stop | None) -> None:
+        self.tally, self.stop = tally, stop
+        self.guide = stop
+
+    @property
+    def is_predictable(self) -> bool:
+        """Whether the winner is the commonest key, so that it can be known early."""
+        return self.tally.weigh is None
 
     def add(self, ballot: Ballot | None, *, lost: bool = False) -> None:
         """Count the next trace."""
@@ -32,18 +33,14 @@ class Count:
 
     def verdict(self) -> Reason | None:
         """Why the vote should stop here, if it should."""
-        return self._verdict_on(self.tally)
-
-    def columns(self, later: Sequence[Hashable]) -> list[Column]:
-        """What to look ahead on, given what is known of the places after those counted."""
-        return [Column(self.tally, later)]
+        return self.verdict_on(self.tally)
 
     def result(self, reason: Reason) -> tuple[Result, Ballot | None]:
         """The result so far, less its traces, and the ballot that stands for it."""
         tally = self.tally
         if not tally.ballots:
             return Result(reason=reason, lost=tally.lost), None
-        key, decided = self._winner_of(tally, reason)
+        key, decided = self.winner_of(tally, reason)
         if not any(tally.weights.values()):
             detail = "the vote gave no weight to any answer"
             candidates = tally.candidates(key)
@@ -58,14 +55,15 @@ class Count:
         )
         return result, tally.firsts[key]
 
-    def _verdict_on(self, tally: Tally) -> Reason | None:
+    def verdict_on(self, tally: Tally) -> Reason | None:
+        """What the stop rule says of `tally`."""
         if self.stop is None or not tally.ballots:
             return None
         if self.stop(tally):
             return Reason.DECIDED
         return Reason.FUTILE if self.stop.gives_up(tally) else None
 
-    def _winner_of(self, tally: Tally, reason: Reason) -> tuple[Hashable, bool]:
+    def winner_of(self, tally: Tally, reason: Reason) -> tuple[Hashable, bool]:
         """The key that wins `tally`, and whether that is a decision."""
         if self.stop is None or reason.cuts_short or not self.stop(tally):
             return tally.leader, False
@@ -73,7 +71,21 @@ class Count:
         return key, tally.counts[key] >= tally.lost
 
 
-def count_for(vote: Any, stop: Stop | None, budget: int) -> Count:
-    """A new count for `vote`."""
-    count: Count = vote.count(stop, budget) if hasattr(vote, "count") else Count(vote, stop, budget)
-    return count
+class Method(ABC):
+    """A vote whose answer is something other than the heaviest key, with a `Count` of its own.
+
+    It may also have a ``key(answer)``, plain or async, which takes the place of the extractor's.
+    """
+
+    reads: ClassVar[Literal["objects", "numbers"] | None] = None
+    """What it needs of an extractor, if the default's strings will not do."""
+
+    @abstractmethod
+    def count(self, stop: Stop | None, budget: int) -> Count: ...
+
+    @property
+    def weigh(self) -> Vote:
+        return Majority()
+
+    def stop_in_place_of(self, default: Stop) -> Stop | None:
+        return default

@@ -60,6 +60,11 @@ class Prospect(NamedTuple):
     wins_ties: bool
 
     @property
+    def is_last(self) -> bool:
+        """Whether the budget ends here."""
+        return self.read == self.column.tally.budget
+
+    @property
     def safe(self) -> bool:
         """Whether the leader wins this count however the pending traces end."""
         return self.lead + self.wins_ties > self.rival + self.pending

@@ -159,6 +159,11 @@ class Tally:
         return self._scales[id(vote)].holding(self.ballots)
 
 
+def tally_for(vote: Weigh, budget: int) -> Tally:
+    """An empty tally. Under a vote that only counts heads, it needs no weights."""
+    return Tally((), None if getattr(vote, "counts_heads", False) else vote, budget)
+
+
 def promote(
     key: Hashable, top_two: tuple[Hashable, Hashable], rank: Callable[[Hashable], tuple[int, int]]
 ) -> tuple[Hashable, Hashable]:

@@ -36,7 +36,11 @@ VOTES: Table = {
     "weighted": rules.Weighted,
     "cisc": rules.CISC,
     "posterior": rules.Posterior,
-    "fields": lambda *ignore: rules.PerField(ignore=list(map(str, ignore))),
+    "fields": lambda *ignore, normalise="", unordered="": rules.PerField(
+        ignore=list(map(str, ignore)), normalise=_paths(normalise), unordered=_paths(unordered)
+    ),
+    "mean": rules.Mean,
+    "median": rules.Median,
 }
 ABSTAINS: Table = {
     "undecided": rules.Abstain,
@@ -113,3 +117,8 @@ def value(text: str) -> Any:
             return float(text)
         except ValueError:
             return text.strip()
+
+
+def _paths(names: object) -> list[str]:
+    """Field names joined by ``+``."""
+    return [name.strip() for name in str(names).split("+") if name.strip()]

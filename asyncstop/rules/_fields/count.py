@@ -1,78 +1,105 @@
-"""The count of a vote on objects, with a tally for each field."""
+"""The count of a vote on objects: it ends once every field that can settle has."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable
+from functools import partial
 
-from asyncstop.results import FieldResult, Reason, Result
-from asyncstop.rules._fields.cells import Cells, Path, dotted, is_leaf
+from asyncstop.results import Reason, Result
+from asyncstop.rules._fields.comparing import Comparison
+from asyncstop.rules._fields.merging import Merger, winner_of
+from asyncstop.rules._fields.tree import Field
 from asyncstop.rules.counting import Count
-from asyncstop.rules.prospects import Column
+from asyncstop.rules.prospects import ANYONE, FARTHEST, Column, Prospect, prospects
 from asyncstop.rules.stopping import Stop
 from asyncstop.rules.tally import Ballot, Tally
 
-if TYPE_CHECKING:
-    from asyncstop.rules._fields.vote import PerField
+_MOST_NAMED = 8
 
 
 class FieldCount(Count):
-    """Stops once the stop rule has a verdict on every field, and merges the winning values."""
+    """Keeps a tally for each field, and merges the winning values."""
 
-    def __init__(self, vote: "PerField", stop: Stop | None, budget: int) -> None:
-        super().__init__(vote.vote, stop, budget)
-        self.is_predictable = False
-        self._vote = vote
-        self._read: list[tuple[Ballot | None, Cells, bool]] = []
-        self._tallies: dict[Path, Tally] = {}
+    is_predictable = False
+
+    def __init__(self, tally: Tally, stop: Stop | None, how: Comparison) -> None:
+        super().__init__(tally, stop)
+        self._how = how
+        self._root = Field("", how, tally)
+        self._open = [self._root.tally]  # The tallies that the vote is waiting on.
+        self.guide = stop and _EveryField(stop, lambda: self._open)
 
     def add(self, ballot: Ballot | None, *, lost: bool = False) -> None:
         super().add(ballot, lost=lost)
-        cells = self._vote.cells(ballot.answer) if ballot else {}
-        self._read.append((ballot, cells, lost))
-        for path in cells:
-            if path not in self._tallies:
-                self._tallies[path] = Tally((), self.tally.weigh, self.tally.budget)
-        for path, tally in self._tallies.items():
-            # A new field also needs a word from each earlier trace, which lacks it.
-            for each, its_cells, was_lost in self._read[len(tally.slots) :]:
-                key, value = self._vote.column(its_cells, path)
-                tally.add(each and replace(each, key=key, answer=value), lost=was_lost)
+        self._root.add(ballot, ballot and ballot.answer, lost=lost)
+        fields = (field for field in self._root.in_play() if not field.is_free_text)
+        self._open = [field.tally for field in fields if not self.verdict_on(field.tally)]
 
     def verdict(self) -> Reason | None:
-        verdicts = set(map(self._verdict_on, self._tallies.values()))
-        if None in verdicts or not verdicts:
+        if self._open or self.stop is None or not self.tally.ballots:
             return None
-        return Reason.FUTILE if Reason.FUTILE in verdicts else Reason.DECIDED
-
-    def columns(self, later: Sequence[Hashable]) -> list[Column]:
-        return [Column(tally) for tally in self._tallies.values() or [self.tally]]
+        held = winner_of(self._root, lambda t: (t.leader, self.verdict_on(t) is Reason.DECIDED))
+        return Reason.DECIDED if held.is_settled else Reason.FUTILE
 
     def result(self, reason: Reason) -> tuple[Result, Ballot | None]:
-        tallies = self._tallies
         if not any(self.tally.weights.values()):
             return super().result(reason)
-        winners = {path: self._winner_of(tally, reason) for path, tally in tallies.items()}
-        won = {path: key for path, (key, _) in winners.items()}
-        self._vote.adopt(tallies, won)
-        answer, closest, detail = self._vote.merge(self.tally.ballots, tallies, won)
-        votes = {
-            path: FieldResult(
-                tally.firsts[won[path]].answer, tally.agreement(won[path]), winners[path][1]
-            )
-            for path, tally in tallies.items()
-        }
+        root = winner_of(self._root, partial(self.winner_of, reason=reason))
+        merger = Merger(root)
+        closest = next(ballot for ballot in self.tally.ballots if ballot.index == merger.closest)
+        answer, error = merger.merge()
+        notes = []
+        if error:
+            answer = closest.answer
+            whose = f"trace {closest.index}'s"
+            notes.append(f"the merged object is not valid, so this is {whose}: {error}")
+        if names := self._how.unmatched([ballot.answer for ballot in self.tally.ballots]):
+            notes.append(f"no answer has the field {', '.join(names)}")
+        if self.stop and (names := [n for n, field in merger.fields.items() if not field.decided]):
+            more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+            notes.append(f"these fields did not settle: {', '.join(names[:_MOST_NAMED])}{more}")
         result = Result(
             answer=answer,
-            decided=all(vote.decided for vote in votes.values()),
-            agreement=min(vote.agreement for vote in votes.values()),
+            decided=root.is_settled,
+            agreement=root.agreement,
             reason=reason,
-            detail=detail,
+            detail="; ".join(notes),
             tally=self.tally.candidates(closest.key),
             lost=self.tally.lost,
-            fields={
-                dotted(path): vote
-                for path, vote in votes.items()
-                if path and is_leaf(won[path]) and not is_leaf(won[path[:-1]])
-            },
+            fields=merger.fields,
         )
         return result, closest
+
+
+class _EveryField(Stop):
+    """Foresees `rule` on the tallies that are still open, knowing only the traces counted."""
+
+    def __init__(self, rule: Stop, open_tallies: Callable[[], list[Tally]]) -> None:
+        self._rule, self._open_tallies = rule, open_tallies
+        self._earliest: dict[int, int] = {}  # By the number of traces counted.
+
+    def __call__(self, tally: Tally, /) -> bool:
+        return not self._open_tallies()
+
+    def could_pick(self, prospect: Prospect) -> set[Hashable]:
+        counted = len(prospect.column.tally.slots)
+        if counted not in self._earliest:
+            # Text may yet prove to be free text, which is not waited for.
+            columns = [c for c in self._columns() if not isinstance(c.tally.top_two[0], str)]
+            self._earliest = {counted: max(map(self._first_chance, columns), default=0)}
+        return {ANYONE} if prospect.read >= self._earliest[counted] else set()
+
+    def forecast(self, column: Column, setbacks: int) -> int:
+        # Whole objects seldom agree, so `setbacks` overstates the dissent, bar at the start.
+        spare = 1 if column.tally.slots else setbacks
+        return max((self._rule.forecast(each, spare) for each in self._columns()), default=0)
+
+    def _columns(self) -> list[Column]:
+        """One for each different count among the open tallies."""
+        kinds = {(t.margin, isinstance(t.top_two[0], str)): t for t in self._open_tallies()}
+        return [Column(tally) for tally in kinds.values()]
+
+    def _first_chance(self, column: Column) -> int:
+        rule = self._rule
+        for here in prospects(column):
+            if here.pending >= FARTHEST or rule.could_pick(here) or rule.could_give_up(here):
+                return here.read
+        return column.tally.budget + 1

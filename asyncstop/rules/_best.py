@@ -1,0 +1,154 @@
+"""Best of n: the answer that a scorer, such as a test suite, likes most."""
+
+import inspect
+import math
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any, NamedTuple, final
+
+from asyncstop import _checks
+from asyncstop._values import freeze
+from asyncstop.results import Reason, Result
+from asyncstop.rules.counting import Count, Method
+from asyncstop.rules.prospects import ANYONE, PENDING, Column, Prospect, prospects
+from asyncstop.rules.stopping import Stop
+from asyncstop.rules.tally import Ballot, Tally
+
+_FEWEST_AT_ONCE, _MOST_AT_ONCE = 3, 8
+
+
+class _Scored(NamedTuple):
+    """What an answer is counted as: itself, with its score."""
+
+    answer: Hashable
+    score: float
+
+
+@final
+@dataclass(frozen=True)
+class Best(Method):
+    """Picks the answer with the highest `score`. A tie goes to the earliest in launch order.
+
+    Each line of `Result.tally` has its score as its `weight`, and `Result.agreement` is the share
+    of traces that scored as high as the winner.
+
+    Attributes:
+        score: Maps an answer to a number of any sign, or to None if it is no candidate. It is
+            called once for each different answer, as soon as that is read. Make it async if it is
+            slow: calls then run at once, and are cancelled when the run ends. An error in it ends
+            the run.
+        good_enough: The first trace in launch order to reach this score wins, and the result is
+            decided. Without it, the whole budget is scored.
+    """
+
+    score: Callable[[Any], float | Awaitable[float | None] | None]
+    _: KW_ONLY
+    good_enough: float | None = None
+
+    def __post_init__(self) -> None:
+        _checks.function("score", self.score)
+        if self.good_enough is not None:
+            _checks.within("good_enough", self.good_enough, "(-inf, inf)")
+
+    def count(self, stop: Stop | None, budget: int) -> Count:
+        return _BestCount(_Ranking(budget=budget), stop)
+
+    def stop_in_place_of(self, default: Stop) -> Stop | None:
+        return None if self.good_enough is None else _GoodEnough(self.good_enough)
+
+    def key(self, answer: Any) -> _Scored | Awaitable[_Scored | None] | None:
+        score = self.score(answer)
+        return _Scoring(answer, score) if inspect.isawaitable(score) else _scored(answer, score)
+
+
+class _Scoring(NamedTuple):
+    """A key whose score is still to come."""
+
+    answer: Any
+    score: Awaitable[float | None]
+
+    def __await__(self) -> Any:
+        return _scored(self.answer, (yield from self.score.__await__()))
+
+    async def aclose(self) -> None:
+        if inspect.iscoroutine(self.score):
+            self.score.close()
+
+
+def _scored(answer: Any, score: object) -> _Scored | None:
+    if score is None:
+        return None
+    if not isinstance(score, Real) or math.isnan(score):
+        raise TypeError(f"Best's score must give a number or None, not {score!r:.80}")
+    try:
+        return _Scored(freeze(answer), float(score))
+    except TypeError:
+        return _Scored(id(answer), float(score))
+
+
+def _score_of(key: Hashable) -> float:
+    return key.score if isinstance(key, _Scored) else -math.inf
+
+
+class _Ranking(Tally):
+    """A tally in which an answer weighs its score, however many gave it."""
+
+    _best: Hashable = None
+
+    def add(self, ballot: Ballot | None, *, lost: bool = False) -> None:
+        super().add(ballot, lost=lost)
+        if ballot and (self._best is None or _score_of(ballot.key) > _score_of(self._best)):
+            self._best = ballot.key
+
+    @property
+    def leader(self) -> Hashable:
+        return self._best
+
+    @property
+    def weights(self) -> Mapping[Hashable, float]:
+        return {key: _score_of(key) for key in self.counts}
+
+
+@dataclass(frozen=True)
+class _GoodEnough(Stop):
+    least: float
+
+    def __call__(self, tally: Tally, /) -> bool:
+        return _score_of(tally.leader) >= self.least
+
+    def could_pick(self, prospect: Prospect) -> set[Hashable]:
+        [entry] = prospect.column.between(prospect.read - 1, prospect.read)
+        return {ANYONE} if entry is PENDING or _score_of(entry) >= self.least else set()
+
+    def must_hold(self, prospect: Prospect) -> bool:
+        [entry] = prospect.column.between(prospect.read - 1, prospect.read)
+        return _score_of(entry) >= self.least
+
+    def forecast(self, column: Column, setbacks: int) -> int:
+        # The more have failed, the rarer a pass seems, and the more are tried at once.
+        for here in prospects(column):
+            failed = here.read - here.pending
+            if here.pending >= min(_FEWEST_AT_ONCE + failed // 3, _MOST_AT_ONCE):
+                break
+        return here.read
+
+
+class _BestCount(Count):
+    is_predictable = False
+
+    def result(self, reason: Reason) -> tuple[Result, Ballot | None]:
+        tally, best = self.tally, self.tally.leader
+        if best is None:
+            return super().result(reason)
+        as_good = sum(n for key, n in tally.counts.items() if _score_of(key) == _score_of(best))
+        result = Result(
+            answer=tally.firsts[best].answer,
+            # The score vouches for the winner, however many other traces were lost.
+            decided=not reason.cuts_short and self.verdict() is Reason.DECIDED,
+            agreement=as_good / (len(tally.ballots) + tally.lost),
+            reason=reason,
+            tally=tally.candidates(best),
+            lost=tally.lost,
+        )
+        return result, tally.firsts[best]

@@ -1,0 +1,224 @@
+"""Votes on numbers, whose answer is an estimate: `Mean` and `Median`."""
+
+import math
+from abc import abstractmethod
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import lru_cache
+from numbers import Number
+from statistics import NormalDist
+from typing import SupportsFloat, final
+
+from asyncstop import _checks
+from asyncstop.results import Reason, Result
+from asyncstop.rules._beta import beta_probability
+from asyncstop.rules.counting import Count, Method
+from asyncstop.rules.prospects import ANYONE, FARTHEST, Column, Prospect
+from asyncstop.rules.stopping import Stop
+from asyncstop.rules.tally import Ballot, Tally
+
+_STEPS = (10, 5, 1, 0.5, 0.1, 0.05)
+"""The steps in which ratings come."""
+
+
+class _Numbers(Tally):
+    """A tally that also keeps its answers in order, with their running mean and spread.
+
+    Attributes:
+        squares: The sum of the squared distances from the mean.
+    """
+
+    def __init__(self, budget: int) -> None:
+        super().__init__(budget=budget)
+        self.values: list[float] = []
+        self.mean = self.squares = 0.0
+        self._steps = list(_STEPS)
+
+    def add(self, ballot: Ballot | None, *, lost: bool = False) -> None:
+        super().add(ballot, lost=lost)
+        if ballot is not None:
+            value, before = _number(ballot), self.mean
+            insort(self.values, value)
+            self.mean += (value - before) / len(self.values)
+            self.squares += (value - before) * (value - self.mean)
+            self._steps = [s for s in self._steps if abs(math.remainder(value, s)) < 1e-9]
+
+    @property
+    def step(self) -> float:
+        """How far apart neighbouring ratings seem to be; 0 if these do not look like ratings."""
+        top = max(-self.values[0], self.values[-1]) if self.values else 0
+        return next((step for step in self._steps if step <= 1 or top > 10), 0.0)
+
+
+@dataclass(frozen=True)
+class _Estimate(Method):
+    within: float
+    confidence: float = 0.95
+
+    reads = "numbers"
+
+    def __post_init__(self) -> None:
+        _checks.within("within", self.within, "(0, inf)")
+        _checks.within("confidence", self.confidence, "[0.5, 1)")
+
+    def count(self, stop: Stop | None, budget: int) -> Count:
+        return _EstimateCount(self, stop, budget)
+
+    def stop_in_place_of(self, default: Stop) -> Stop:
+        return _Known(self)
+
+    @abstractmethod
+    def _estimate(self, numbers: _Numbers) -> tuple[float, float, float]:
+        """The low end of the interval, the estimate, and the high end."""
+
+    @abstractmethod
+    def _could_be_known(self, numbers: _Numbers, votes: int) -> bool:
+        """Whether this many votes in all would do, if the new ones were as good as can be."""
+
+    @abstractmethod
+    def _might_be_known(self, numbers: _Numbers, votes: int) -> bool:
+        """A hopeful guess at whether they will."""
+
+
+@final
+@dataclass(frozen=True)
+class Mean(_Estimate):
+    """Answers with the mean of numbers, such as a judge's scores, once it is known well enough.
+
+    `Result.interval` is Student's interval for the mean that endless samples would give. It allows
+    for more spread than has been seen, so even scores that are all equal take about six samples.
+
+    Attributes:
+        within: Stop once the interval reaches no farther than this from the estimate.
+        confidence: The interval's level.
+    """
+
+    def _estimate(self, numbers: _Numbers) -> tuple[float, float, float]:
+        reach = self._reach(numbers.squares, len(numbers.values), numbers.step)
+        mean = numbers.mean
+        return mean - reach, mean, mean + reach
+
+    def _could_be_known(self, numbers: _Numbers, votes: int) -> bool:
+        return self._reach(numbers.squares, votes, 0) <= self.within
+
+    def _might_be_known(self, numbers: _Numbers, votes: int) -> bool:
+        # As if the new votes had half the variance of those so far.
+        seen = max(len(numbers.values), 1)
+        squares = numbers.squares * (seen + votes) / (2 * seen)
+        return self._reach(squares, votes, numbers.step if numbers.values else 0) <= self.within
+
+    def _reach(self, squares: float, votes: int, step: float) -> float:
+        if not votes:
+            return math.inf
+        unseen = max(2 * self.within, step)  # One more score, this far off, stands for the unseen.
+        return _student(self.confidence, votes) * math.sqrt(squares + unseen**2) / votes
+
+
+@final
+@dataclass(frozen=True)
+class Median(_Estimate):
+    """Like `Mean`, for the median, which a few wild scores cannot move.
+
+    `Result.interval` runs between two of the scores, and assumes nothing of how they are spread.
+    At a confidence of 0.95 it takes at least six.
+    """
+
+    def _estimate(self, numbers: _Numbers) -> tuple[float, float, float]:
+        values = numbers.values
+        median = (values[len(values) // 2] + values[(len(values) - 1) // 2]) / 2
+        if rank := _rank(self.confidence, len(values)):
+            return values[rank - 1], median, values[-rank]
+        return -math.inf, median, math.inf
+
+    def _could_be_known(self, numbers: _Numbers, votes: int) -> bool:
+        return _rank(self.confidence, votes) > 0
+
+    def _might_be_known(self, numbers: _Numbers, votes: int) -> bool:
+        values = numbers.values
+        median = self._estimate(numbers)[1] if values else 0
+        below = bisect_left(values, median - self.within)
+        above = len(values) - bisect_right(values, median + self.within)
+        return _rank(self.confidence, votes) > max(below, above)
+
+
+@dataclass(frozen=True)
+class _Known(Stop):
+    """Stops once the estimate's interval is narrow enough."""
+
+    vote: _Estimate
+
+    def __call__(self, tally: Tally, /) -> bool:
+        low, estimate, high = self.vote._estimate(_numbers(tally))
+        return max(estimate - low, high - estimate) <= self.vote.within * (1 + 1e-9)
+
+    def could_pick(self, prospect: Prospect) -> set[Hashable]:
+        votes = prospect.lead + prospect.rival + prospect.others + prospect.pending
+        known = self.vote._could_be_known(_numbers(prospect.column.tally), votes)
+        return {ANYONE} if known else set()
+
+    def forecast(self, column: Column, setbacks: int) -> int:
+        numbers = _numbers(column.tally)
+        votes, more = len(numbers.values), range(1, FARTHEST)
+        enough = bisect_left(
+            more, True, key=lambda n: self.vote._might_be_known(numbers, votes + n)
+        )
+        return len(numbers.slots) + enough + 1
+
+
+class _EstimateCount(Count):
+    is_predictable = False
+
+    def __init__(self, vote: _Estimate, stop: Stop | None, budget: int) -> None:
+        super().__init__(_Numbers(budget), stop)
+        self._vote = vote
+
+    def result(self, reason: Reason) -> tuple[Result, Ballot | None]:
+        numbers = _numbers(self.tally)
+        if not (values := numbers.values):
+            return super().result(reason)
+        low, estimate, high = self._vote._estimate(numbers)
+        closest = min(numbers.ballots, key=lambda ballot: abs(_number(ballot) - estimate))
+        near = sum(abs(value - estimate) <= self._vote.within for value in values)
+        stopped = not reason.cuts_short and self.verdict() is Reason.DECIDED
+        result = Result(
+            answer=float(f"{estimate:.15g}"),  # Without the running mean's rounding.
+            decided=stopped and len(values) >= numbers.lost,
+            agreement=near / (len(values) + numbers.lost),
+            reason=reason,
+            tally=numbers.candidates(closest.key),
+            lost=numbers.lost,
+            interval=(low, high),
+        )
+        return result, closest
+
+
+def _numbers(tally: Tally) -> _Numbers:
+    assert isinstance(tally, _Numbers)
+    return tally
+
+
+def _number(ballot: Ballot) -> float:
+    answer = ballot.answer
+    if isinstance(answer, Number) and isinstance(answer, SupportsFloat) and math.isfinite(answer):
+        return float(answer)
+    raise TypeError(f"Mean and Median need numbers, as from extract=Number(), not {answer!r:.80}")
+
+
+@lru_cache(maxsize=1 << 13)
+def _student(confidence: float, freedom: int) -> float:
+    """Student's two-sided quantile, by the Cornish-Fisher series: within 1% from 3 degrees on."""
+    z = NormalDist().inv_cdf((1 + confidence) / 2)
+    terms = (z, (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96)
+    terms += ((3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,)
+    return sum(term / freedom**power for power, term in enumerate(terms))
+
+
+@lru_cache(maxsize=1 << 13)
+def _rank(confidence: float, votes: int) -> int:
+    """How far in from each end the median's interval begins, counting from 1; 0 if it cannot."""
+    level = (1 + confidence) / 2
+    rank = max(0, int((votes - NormalDist().inv_cdf(level) * math.sqrt(votes)) / 2) - 1)
+    while 2 * rank < votes and beta_probability(votes - rank - 1, rank) >= level:
+        rank += 1
+    return rank

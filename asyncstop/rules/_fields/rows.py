@@ -1,0 +1,76 @@
+"""Finds which item of one sample's list is which row of a table, whatever their order."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence, Set
+from statistics import median
+from typing import TypeAlias
+
+Cell: TypeAlias = tuple[str, Hashable]
+
+_COMMON = 16
+"""A value that more rows than this have had says too little to look rows up by."""
+
+_NEARBY = 8
+
+
+class Rows:
+    """The rows seen so far, numbered as they first appeared, and the values that each has had."""
+
+    def __init__(self) -> None:
+        self._cells: list[Counter[Cell]] = []
+        self._positions: list[list[int]] = []
+        self._holders: defaultdict[Cell, list[int]] = defaultdict(list)
+
+    def align(self, items: Sequence[Set[Cell]]) -> list[int]:
+        """The row of each item. The likest pairs go first, and an item like no row starts one."""
+        pairs = [
+            (-likeness, abs(self._positions[row][-1] - position), position, row)
+            for position, cells in enumerate(items)
+            for row in self._candidates(cells, position)
+            if (likeness := self._likeness(cells, row))
+        ]
+        found: dict[int, int] = {}
+        taken: set[int] = set()
+        for *_, position, row in sorted(pairs):
+            if position not in found and row not in taken:
+                found[position] = row
+                taken.add(row)
+        return [self._put(cells, at, found.get(at)) for at, cells in enumerate(items)]
+
+    def position(self, row: int) -> float:
+        """Where the row usually stands."""
+        return median(self._positions[row])
+
+    def _candidates(self, cells: Set[Cell], position: int) -> set[int]:
+        holders = [self._holders.get(cell, []) for cell in cells]
+        rows = {row for each in holders if len(each) <= _COMMON for row in each}
+        if not any(0 < len(each) <= 2 for each in holders):
+            rows.update(
+                range(max(position - _NEARBY, 0), min(position + _NEARBY, len(self._cells)))
+            )
+        return rows
+
+    def _likeness(self, cells: Set[Cell], row: int) -> float:
+        """Higher for more shared values, rarer ones, and ones that the row has had more often.
+
+        It is 0 unless they share half their values, or a text that no other row has had.
+        """
+        had = self._cells[row]
+        shared = [cell for cell in cells if cell in had]
+        named = any(isinstance(key, str) and self._holders[f, key] == [row] for f, key in shared)
+        if 2 * len(shared) < len(cells) and not named:
+            return 0.0
+        # Sorted, since sets come in another order in each process, and sums round by their order.
+        return sum(sorted(had[cell] * (1 + 1 / len(self._holders[cell])) for cell in shared))
+
+    def _put(self, cells: Set[Cell], position: int, row: int | None) -> int:
+        if row is None:
+            row = len(self._cells)
+            self._cells.append(Counter())
+            self._positions.append([])
+        for cell in cells:
+            if cell not in self._cells[row]:
+                self._holders[cell].append(row)
+        self._cells[row].update(cells)
+        self._positions[row].append(position)
+        return row
