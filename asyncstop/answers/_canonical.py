@@ -1,130 +1,149 @@
 """Turn an answer as written into one string for all the ways of writing it.
 
-Whatever is not plainly a number or an option letter stays as text. That may split a tally, which
-costs traces; a guess could merge two different answers, which costs the result.
+Only what is known not to matter is dropped. Whatever is not understood stays in the answer. That
+may split a tally, which costs traces; a guess could merge two answers, which costs the result.
 """
 
 import re
-from fractions import Fraction
 
+from asyncstop.answers._languages import Phrase
 from asyncstop.answers._markup import plain
-from asyncstop.answers._numbers import DECIMAL, SHORT_UNIT, read_number, write_number
+from asyncstop.answers._options import read_letter
+from asyncstop.answers._quantities import SYMBOL, Quantity, qualifiers, read_quantity
+from asyncstop.answers._writing import Writing
 
-_FILLER = re.compile(
-    r"^(?:(?:therefore|thus|hence|indeed|simply|clearly|actually|probably|likely|equal to)[,:]? "
-    r"|(?:approximately|approx\.?|about|around|roughly|exactly|just|still|then|~|\\approx) ?"
-    r"(?=[-$€£\d\\]))+",
-    re.IGNORECASE,
+_ALREADY = re.compile(r"-?[1-9][0-9]{0,50}|[0A-Z]")
+_BEFORE_VALUE = (
+    r"(?=[-$€£\d]|\\(?:frac|sqrt|pi)|\((?-i:[A-J])\)|(?-i:[A-J])$|<<option>> ?\(?(?-i:[A-J])\b)"
 )
-_EXPLANATION = re.compile(r",? (?:because|since) |, (?:which|as|so|not|i\.e\.)[ ,]| ?— ?")
-_ASIDE = re.compile(
-    r" \((?!or\b|\\|sqrt|(?:in )?(?:thousand|[mb]illion))"
-    r"(?:[^()]*[A-Za-z]{3}[^()]*|[\d .,]+(?:[-+*/=][\d .,]+)+)\)$"
+_FILLER = Phrase(
+    rf"^(?:<<filler>>[,:、]? ?(?=\S)|(?:<<lead_in>>[,:]? ?|~ ?|\\approx ?){{1,3}}{_BEFORE_VALUE})+"
+)
+_ENDING = Phrase(r"(?<=\S),? ?<<ending>>$")
+_REASON = Phrase(r"(?<=\S),? ?<<because>>(?=.)")
+_DASH = re.compile(r" ?— ?| - (?=[A-Za-z]{2,} )")
+_ASIDE = re.compile(r" ?\(((?:[^()]|\([^()]*\))+)\)$")
+_RESTATES = Phrase(
+    r"^(?!<<or>>|\\|sqrt)(?:.*<<rounding>>|[\d .,$]+(?:(?:[-+*/=x]|\\times)[\d .,$]+)+$)"
 )
 _STRESSED = re.compile(
     r"[^*]* (?:is|are|was) \*\*([^*]+)\*\*\.?|\*\*([^*]+)\*\* (?:is|are|was) [^*]*"
 )
-_YES_NO = re.compile(r"(yes|no|true|false)(?:,| -) (?!(?:yes|no|true|false)\b)", re.IGNORECASE)
-_LETTER = re.compile(
-    r"""(?:(?i:option|choice)\ )?
-    (?: [(\[]([A-Ja-j])[)\]]$ | \(([A-J])\)[.:]?\ (?![-+*/=^]\ ?[a-z(]) | ([A-Ja-j])\)(?:$|\ )
-      | ([A-J])(?:$|:\ |\ -\ (?=\w\w)|\ \(|\ is\ correct
-                 # not "C. S. Lewis" or "E. coli"
-                 |\.\ (?![A-Z]\.|[a-z]+(?:i|us|ae|is|ans|um|ile)$)) )""",
-    re.VERBOSE,
+_YES_NO = Phrase(r"(<<yes_no>>)(?:, ?+|、| - | ?— ?+)(?!<<yes_no>>|<<condition>>|<<or>>|\d)")
+
+_VARIABLE = re.compile(rf"(?<![\\A-Za-z'])(?!of\b|{SYMBOL}\b)[A-Za-z]{{1,2}}(?![A-Za-z])")
+_NAME = re.compile(
+    r"(?:[A-Za-z]{1,3}|\\[A-Za-z]+(?: [A-Z]{1,3})?)(?:_\w|_\{\w+\})?(?:\((?:\d+|[A-Z])\))?"
 )
-_ANOTHER_LETTER = re.compile(r"^\W*(?:(?:and|or)\W+)?\(?[A-J]\)|^\W*(?:and|or) \(?[A-J]\b")
-_VARIABLE = re.compile(rf"(?<![\\A-Za-z'])(?!of\b|{SHORT_UNIT}\b)[A-Za-z]{{1,2}}(?![A-Za-z])")
-_NAME = re.compile(r"(?:[A-Za-z]{1,3}|\\[a-z]+)(?:_\w)?(?:\((?:\d+|[A-Z])\))?")
+_SUM_OF_VARIABLES = re.compile(r"[a-z](?: ?\+ ?[a-z])+")
 _TIMES = re.compile(r"(?<=\d) x (?=\$?\d)")
-_WORD = re.compile(r"(?<![\\A-Za-z{])[^\W\d_]{3}")
-_MATHS = re.compile(r"[\\^_=+*/{}<>]")
 _SPACE = re.compile(r"(\\[A-Za-z]+ (?=[A-Za-z])|(?<=\d) (?=\d)|(?:\bor|\bto|'m) | (?=or\b|to\b))| ")
 _FORMULA_WITH_UNIT = re.compile(
-    r"""(?=.*\\(?:sqrt|pi))([^,]+?)
-    (?: ° | \ (?:square\ |sq\.?\ |cubic\ )?
-            (?:[kcm]m|units|inches|feet|(?:centi)?met(?:er|re)s|radians|degrees)(?:\^[23])? )""",
-    re.VERBOSE,
-)
-_ARTICLE = re.compile(r"^(?:the|an?) (?=\w\w)(?!and\b|or\b)")
-
-_QUANTITY = re.compile(rf"(?<![\w.^/-])-?[$€£]?{DECIMAL}(?:/\d+)?(?![\w^/:-])")
-_HEDGE = re.compile(
-    r"\b(?:not|no|never|cannot|or|if|than|least|most|over|under|between|negative|minus)\b|n't|[?<>\\]",
-    re.IGNORECASE,
-)
-_VERB = re.compile(
-    r"\b(?:is|are|was|were|be|has|have|had|equals|total of|left with|made|paid|spent|sold|bought"
-    r"|took|(?:make|earn|cost|need|take|get|pay|save|spend|weigh|receive)s?|earned|saved|needed)"
-    r"(?: about| approximately| exactly)? $"
+    rf"(?=.*\\(?:sqrt|pi))([^,]+?)(°| (?:{SYMBOL}|[a-z]{{4,}})(?:\^[23])?(?: [a-z]{{2,}})*)"
 )
 
+WORD = re.compile(r"(?<![\\A-Za-z{])[^\W\d_]{3}|[^\0-\u036f\W\u0370-\u03ff]")
+MATHS = re.compile(r"[\\^_=+*/{}<>]")
 
-def canonical(segment: str) -> str | None:
+
+def canonical(segment: str, writing: Writing | None = None) -> str | None:
     """Return the one string for an answer, or ``None`` if nothing is left of it."""
+    if _ALREADY.fullmatch(segment):
+        return segment
     text = tidy(segment)
-    if (value := _value(text)) is not None:
-        return write_number(value)
-    if letter := _LETTER.match(text):
-        if not _ANOTHER_LETTER.match(text[letter.end() :]):
-            return letter[letter.lastindex or 0].upper()
-    elif verdict := _YES_NO.match(text):
+    if letter := read_letter(text, writing):
+        return letter
+    if quantity := _quantity(text, writing):
+        return str(quantity)
+    if verdict := _YES_NO.pattern.match(text):
         return verdict[1]
-    text = _result(text)
-    if formula := _FORMULA_WITH_UNIT.fullmatch(text):
-        text = formula[1]
-    if not _WORD.search(text) and (_MATHS.search(text) or re.search(r"[\d,(-]", text)):
-        tight = _SPACE.sub(lambda space: space[1] or "", text)
-        text = tight if read_number(tight) is None else text  # "352, 556" is two numbers
-    return text if any(character.isalnum() for character in text) or len(text) == 1 else None
+    formula, unit = formula_and_unit(_result(text))
+    if not any(character.isalnum() for character in formula):
+        return formula if formula.strip(".…*_ ") or len(formula) == 1 else None
+    if not WORD.search(formula) and (MATHS.search(formula) or re.search(r"[\d,(-]", formula)):
+        tight = _SPACE.sub(lambda space: space[1] or "", formula)
+        if read_quantity(tight) is None and not re.search(r"[A-Z]\W* \w|\. ", formula):
+            formula = tight  # but "352, 556" is two numbers, and "No. 5" is no formula
+    return formula + unit
 
 
 def tidy(segment: str) -> str:
     """Return an answer without its markup, the words that lead into it and the reason given."""
-    if (stressed := _STRESSED.fullmatch(segment)) and not _HEDGE.search(segment):
-        segment = stressed[1] or stressed[2]
-    return plain(_EXPLANATION.split(_FILLER.sub("", plain(segment)), maxsplit=1)[0])
+    if (stressed := _STRESSED.fullmatch(segment)) and not re.search(r"\d", segment):
+        rest = segment.replace(stressed[1] or stressed[2], "")
+        segment = segment if qualifiers(rest) else stressed[1] or stressed[2]
+    text = plain(segment)
+    if not re.search(r"[^\W\d_]{2}|[^\0-\x7f]|~", text):
+        return text
+    said = _REASON.pattern.split(_FILLER.pattern.sub("", text), maxsplit=1)[0].removesuffix(" (")
+    said = _ENDING.pattern.sub("", said)
+    return text if said == text else plain(said)
 
 
-def fold(answer: str) -> str:
-    """Return what is counted for an answer: words lose their case and a leading article."""
-    if _MATHS.search(answer) and not _WORD.search(answer):
-        return answer  # R and r are different variables
-    return _ARTICLE.sub("", answer.casefold())
+def formula_and_unit(text: str) -> tuple[str, str]:
+    r"""Split ``2\sqrt{3} cm`` before its unit. Any other text comes back whole."""
+    split = _FORMULA_WITH_UNIT.fullmatch(text) if "\\" in text else None
+    return (split[1], split[2]) if split and not qualifiers(split[2]) else (text, "")
 
 
-def sole_number(sentence: str, *, after_verb: bool = False) -> Fraction | None:
-    """Return the only number in a sentence that neither denies nor bounds it.
-
-    With ``after_verb`` it must be stated, as in "she has 11 apples", and not as in "Apollo 11".
-    """
-    found = _QUANTITY.search(sentence)
-    if not found or _HEDGE.search(sentence):
-        return None
-    before = sentence[: found.start()]
-    if re.search(r"\d|[+*/^(]|- $", before) or (after_verb and not _VERB.search(before)):
-        return None
-    return read_number(sentence[found.start() :])
+def _quantity(text: str, writing: Writing | None) -> Quantity | None:
+    for said in (_without_remark(text), text):
+        said = _result(said)
+        if re.fullmatch(r"\([^,()]+\)|\{[^,{}]+\}|\[\[[^,\[\]]+\]\]", said):
+            said = said.strip("[]") if said[0] == "[" else said[1:-1]
+        if quantity := read_quantity(said, writing):
+            return quantity
+    return None
 
 
-def _value(text: str) -> Fraction | None:
-    text = _result(_ASIDE.sub("", text))
-    if re.fullmatch(r"\([^,()]+\)|\{[^,{}]+\}", text):
-        text = text[1:-1]
-    value = read_number(re.sub(r"^(?i:negative|minus) ", "-", text))
-    return sole_number(text, after_verb=True) if value is None else value
+def _without_remark(text: str) -> str:
+    """Drop a closing remark that restates or explains. A short one, as ``(loss)``, is kept."""
+    if aside := _ASIDE.search(text):
+        head, remark = text[: aside.start()], aside[1]
+        if not aside[0].startswith(" "):
+            return text
+    elif len(parts := _DASH.split(text, maxsplit=1)) == 2:
+        head, remark = parts
+    else:
+        return text
+    explains = len(remark.split()) >= 4 or bool(re.search(r"\d.* [a-z]{3}|\d%", remark))
+    if _RESTATES.pattern.match(remark) or (explains and not qualifiers(remark)):
+        return head
+    return f"{head} ({remark})"
 
 
 def _result(text: str) -> str:
-    """Return the right side of ``3 + 4 = 7`` or ``x = 7``. A real equation stays whole."""
+    """Return the right side of ``3 + 4 = 7`` or ``a + b = 7``. A curve's equation stays whole."""
     exact, _, rounded = (side.strip() for side in text.partition(r"\approx"))
     if rounded:
         text = rounded if _NAME.fullmatch(exact) else exact
     *steps, last = (side.strip() for side in _TIMES.sub("*", text).split("="))
-    if not steps or not last or any(re.search(r"[<>!]$|, |\b(?:or|and)\b", s) for s in steps):
+    if (
+        not steps
+        or not last
+        or any(
+            re.search(r"[<>!]$|[,;]|\b(?:or|and)\b", s)
+            for s in [re.sub(r"(?<=\d),(?=\d{3})", "", step) for step in steps]
+        )
+    ):
         return text
-    if _NAME.fullmatch(steps[0]):
+    first, is_number = steps[0], read_quantity(last) is not None
+    if re.search(r"\\[lgn]eq?(?![a-z])|[<>]", first) or (WORD.search(first) and qualifiers(first)):
+        return text
+    if _NAME.fullmatch(first) or (is_number and _asks_for_a_value(first, last, len(steps))):
         steps = steps[1:]
+    elif not re.search(r"\d", first):  # "profit = 200" says what the number is
+        return text if len(steps) == 1 or not is_number else f"{first} = {last}"
     if any(_VARIABLE.search(step) for step in steps):
         return text
-    return last if read_number(last) is not None or not _VARIABLE.search(last) else text
+    return last if is_number or not _VARIABLE.search(last) else text
+
+
+def _asks_for_a_value(left: str, value: str, steps: int) -> bool:
+    """Say whether the left side is what the question asked for, as ``m + n`` mostly is."""
+    if WORD.search(left):
+        return False
+    if steps > 1:
+        return True
+    coordinates = re.search(r"(?<![\\a-w])[xyz](?!_)", left)
+    return value != "0" and bool(not coordinates or _SUM_OF_VARIABLES.fullmatch(left))

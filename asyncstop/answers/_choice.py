@@ -7,19 +7,17 @@ from string import ascii_uppercase
 
 from asyncstop.answers._canonical import canonical, tidy
 from asyncstop.answers._final import normalise
+from asyncstop.answers._marks import find_mark
 from asyncstop.answers._markup import plain
-from asyncstop.answers._reply import is_refusal, stated
-from asyncstop.answers._segment import (
-    MAX_ANSWER,
-    first_sentence,
-    last_line,
-    marked,
-    strip_reasoning,
-)
+from asyncstop.answers._options import read_letter
+from asyncstop.answers._reasoning import strip_reasoning
+from asyncstop.answers._reply import Statement, Unread, final_segment, is_refusal, stated
+from asyncstop.answers._sentences import MAX_ANSWER, first_sentence, last_line
+from asyncstop.answers._tally import key_of, same
 
 _ALONE = re.compile(r"(?:(?:option|choice|letter) )?[(\[]?([a-z])[)\]]?", re.IGNORECASE)
 _LEADING = re.compile(
-    r"(?:(?i:option|choice) )?(?:\(?([A-Za-z])\)[.:]?|\[([A-Z])\]|([A-Z])(?:[.:,]| -|(?= \()))"
+    r"(?:(?i:option|choice) )?(?:\(?([A-Za-z])\)[.:,]?|\[([A-Z])\]|([A-Z])(?:[.:,]| -|(?= \()))"
     r"(?: |$)"
 )
 _CHOSEN = re.compile(
@@ -81,16 +79,24 @@ class Choice:
         letter = self._read(reply)
         return letter if letter and letter in ascii_uppercase[: self._count] else None
 
+    def why_unread(self, text: str) -> str:
+        """Say why ``text`` gives no letter."""
+        if isinstance(found := stated(text), Unread):
+            return found.reason
+        return f"the answer is not one of the options A to {ascii_uppercase[self._count - 1]}"
+
     def _read(self, reply: str) -> str | None:
         # Here "A: 26" is option A, and not the way that GSM8K marks the answer 26.
         if reply == last_line(reply) and (
-            reply.startswith("A:") or (marked(reply) is None and self._written_out(reply))
+            reply.startswith("A:") or (final_segment(reply) is None and self._written_out(reply))
         ):
             return self._letter(reply)
-        for phrase in ("correct option", "correct choice", "best option", "best choice"):
-            reply = reply.replace(phrase, "answer")
-        if (segment := marked(reply)) is not None or (segment := stated(reply)):
+        if segment := final_segment(reply):
             return self._letter(segment)
+        if find_mark(reply):
+            return None
+        if isinstance(short := stated(reply), Statement):
+            return self._letter(short.text)
         if (chosen := _CHOSEN.search(line := plain(last_line(reply)))) and not _DOUBT.search(line):
             return chosen[1] or chosen[2]
         # A choice on the first or last line, unless the reply goes through the options in turn.
@@ -119,6 +125,8 @@ class Choice:
                 return letter if written == letter else None
             others = set(_LISTED.findall(f", {rest}")) - {letter}
             return None if others & set(ascii_uppercase[: self._count]) else letter
+        if chosen := read_letter(tidy(segment)):
+            return chosen
         if is_refusal(text) or _DOUBT.search(tidy(text).lower()):
             return None
         words = f" {normalise(tidy(text))} "
@@ -130,13 +138,17 @@ class Choice:
 
     def _written_out(self, text: str) -> str | None:
         """Return the letter of the only option that says what ``text`` says."""
-        for form in (plain, normalise, _opening, canonical):
+        for form in (plain, normalise, _opening):
             if not self._texts or not (wanted := form(text)):
                 continue
             letters = [letter for letter, option in self._texts.items() if form(option) == wanted]
             if len(letters) == 1:
                 return letters[0]
-        return None
+        if not self._texts or not (answer := canonical(text)):
+            return None
+        keys = {letter: key_of(canonical(option) or "") for letter, option in self._texts.items()}
+        letters = [letter for letter, key in keys.items() if same(key, key_of(answer))]
+        return letters[0] if len(letters) == 1 else None
 
 
 def _opening(text: str) -> str:

@@ -1,23 +1,27 @@
-"""The extractors that read a reply's final answer: as a canonical string, a number or text."""
+"""The extractors that read a reply's final answer as a canonical string or as normalised text."""
 
 import re
 import unicodedata
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from asyncstop.answers._canonical import canonical, fold, sole_number, tidy
+from asyncstop.answers import _tally
+from asyncstop.answers._canonical import canonical, tidy
+from asyncstop.answers._group import Group
 from asyncstop.answers._markup import plain
-from asyncstop.answers._numbers import read_number
-from asyncstop.answers._reply import stated
+from asyncstop.answers._reply import Unread, stated
 
 
 @dataclass(frozen=True, kw_only=True)
 class FinalAnswer:
     r"""The default extractor: a reply's final answer as a canonical string.
 
-    It reads the last ``\boxed{}``, "the answer is", "Answer:", ``#### N`` or ``A: N``. Numbers are
-    exact and lose their unit, so ``$1,200.0`` is ``"1200"`` and ``\frac12`` is ``"0.5"``. An option
-    is its capital letter. Reasoning and refusals give ``None``.
+    It reads ``\boxed{}``, ``<answer>`` tags, "Answer:" and "the answer is" in ten languages,
+    ``#### N``, a JSON reply's ``answer`` field, and a tool call as a whole. Numbers are exact, so
+    ``1,200.0`` is ``"1200"`` and ``\frac12`` is ``"0.5"``. A unit stays in the answer: ``7`` shares
+    a tally with ``7 cm``, and ``7 km`` does not. An option is its capital letter. Reasoning and
+    refusals give ``None``.
 
     Attributes:
         bare: Also read a reply of up to eight words that marks no answer. Default true.
@@ -34,43 +38,30 @@ class FinalAnswer:
 
     def __call__(self, text: str) -> str | None:
         """Return the answer in ``text``, or ``None``."""
-        segment = stated(text, bare=self.bare)
-        return canonical(segment) if segment else None
-
-    def key(self, answer: str) -> str:
-        """Return what is counted: words without their letter case or a leading article."""
-        return fold(answer)
-
-    def has_one_form(self, answer: str) -> bool:
-        """Say whether no other answer has the same `key`, as for a number or an option."""
-        letters = sum(map(str.isalpha, answer))
-        return letters == 0 or (len(answer) == 1 and answer.isupper())
-
-
-@dataclass(frozen=True)
-class Number:
-    """A reply's final answer as an ``int`` if it is whole, and otherwise as a ``float``.
-
-    The answer is found as by `FinalAnswer`, and may be a sentence with just one number in it.
-    Anything else, such as a range or a formula, gives ``None``.
-    """
-
-    instruction: ClassVar[str] = (
-        'End your reply with a line that starts with "Answer:" and gives only the final number.'
-    )
-
-    def __call__(self, text: str) -> int | float | None:
-        """Return the number in ``text``, or ``None``."""
-        if not (segment := stated(text)):
+        found = stated(text, bare=self.bare)
+        if isinstance(found, Unread):
             return None
-        value = read_number(canonical(segment) or "")
-        if value is None:
-            value = sole_number(tidy(segment))
-        if value is None:
-            return None
-        if value.denominator == 1:
-            return value.numerator
-        return float(value) if 1e-300 < abs(value) < 1e300 else None
+        return found.text if found.is_data else canonical(found.text, found.writing)
+
+    def why_unread(self, text: str) -> str:
+        """Say why ``text`` gives no answer."""
+        return _why_unread(text, bare=self.bare)
+
+    def key(self, answer: str) -> Hashable:
+        """Return what is counted: words without their case, or a value and what is said of it."""
+        return _tally.key_of(answer)
+
+    def family(self, key: Any) -> Hashable:
+        """Return a key without its unit. Keys of different families never share a tally."""
+        return _tally.value_of(key)
+
+    def equal(self, first: Any, candidate: Any) -> bool:
+        """Say whether two keys may be the same answer, as those of ``7`` and ``7 cm`` may."""
+        return _tally.same(first, candidate)
+
+    def assign(self, key: Any, groups: Sequence[Group]) -> Group | None:
+        """Return the first group with whose every member a new key is `equal`."""
+        return _tally.group_for(key, groups)
 
 
 @dataclass(frozen=True)
@@ -86,8 +77,19 @@ class Text:
 
     def __call__(self, text: str) -> str | None:
         """Return the normalised answer in ``text``, or ``None``."""
-        segment = stated(text)
-        return (normalise(tidy(segment)) or None) if segment else None
+        found = stated(text)
+        if isinstance(found, Unread):
+            return None
+        return found.text if found.is_data else normalise(tidy(found.text)) or None
+
+    def why_unread(self, text: str) -> str:
+        """Say why ``text`` gives no answer."""
+        return _why_unread(text, bare=True)
+
+
+def _why_unread(text: str, *, bare: bool) -> str:
+    found = stated(text, bare=bare)
+    return found.reason if isinstance(found, Unread) else "the answer is only punctuation"
 
 
 _LATIN_ACCENT = re.compile("(?<=[a-z])[\u0300-\u036f]+")
@@ -100,4 +102,5 @@ def normalise(text: str) -> str:
     """Return text without case, Latin accents, punctuation or a leading article."""
     text = _LATIN_ACCENT.sub("", unicodedata.normalize("NFD", plain(text).casefold()))
     text = _PUNCTUATION.sub(lambda mark: mark[1] or " ", _SILENT.sub("", text))
-    return fold(unicodedata.normalize("NFC", " ".join(text.replace(" & ", " and ").split())))
+    words = " ".join(text.replace(" & ", " and ").split())
+    return _tally.fold(unicodedata.normalize("NFC", words))

@@ -1,29 +1,25 @@
 """The extractor for JSON and typed models."""
 
-import re
+import builtins
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar, cast, overload
 
 import msgspec
 
-from asyncstop.answers._segment import strip_reasoning
+from asyncstop.answers._near_json import find_json
 
 _MAX_DEPTH = 64  # whatever counts or stores the answer may then recurse
-_MAX_BRACKETS = 200_000  # in the search through prose, the only step that is not at C speed
 
-_FENCE = re.compile(r"```(?:json\b)?", re.IGNORECASE)
-_OPENER = re.compile(r"\{|\[(?!\s*+(?!true|false|null)[A-Za-z])")
-# Round brackets count too, so that an interval such as [0, 1) closes.
-_NEXT_BRACKET = re.compile(r'(?:[^"()\[\]{}]++|"(?:[^"\\\n]++|\\.)*+"?)*+(.)', re.DOTALL)
-_STRUCTURE = re.compile(r"""[\[\s]*+(?:\{\s*+["']|")""")
-_SIMPLE = re.compile(r"[\[\s]*+(?:[-\d\]]|true|false|null)")
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class JSON:
-    """The JSON in a reply: all of it, or its last fenced block, or the last value in its prose.
+@dataclass(frozen=True, init=False)
+class JSON(Generic[T]):
+    """The JSON in a reply: all of it, or else the last object or array in its prose.
 
-    JSON that is malformed, cut short, of the wrong type or over 64 levels deep gives ``None``.
+    The slips that models make are mended, such as LaTeX or a line break in a string, single quotes
+    and a trailing comma. JSON that is cut short, of the wrong type or over 64 levels deep gives
+    ``None``, and so does ``[2]`` in a sentence.
 
     Attributes:
         type: What to decode to: a dataclass, ``TypedDict``, msgspec ``Struct``, pydantic model or
@@ -35,12 +31,17 @@ class JSON:
 
     type: Any = None
 
-    def __post_init__(self) -> None:
-        if self.type is not None:
+    @overload
+    def __init__(self, type: builtins.type[T]) -> None: ...
+    @overload
+    def __init__(self: "JSON[Any]", type: object = None) -> None: ...
+    def __init__(self, type: Any = None) -> None:
+        object.__setattr__(self, "type", type)
+        if type is not None:
             try:
-                _schema(self.type)
+                _schema(type)
             except (TypeError, NameError) as error:
-                raise TypeError(f"cannot decode JSON to type={self.type!r}: {error}") from None
+                raise TypeError(f"cannot decode JSON to type={type!r}: {error}") from None
 
     @property
     def instruction(self) -> str:
@@ -50,17 +51,44 @@ class JSON:
             return f"{request}."
         return f"{request} that fits this JSON Schema: {_schema(self.type)}"
 
-    def __call__(self, text: str) -> Any:
+    def __call__(self, text: str) -> T | None:
         """Return the decoded answer in ``text``, or ``None``."""
         try:
-            document = _document(text)
-            if document is None or _too_deep(value := msgspec.json.decode(document)):
-                return None
-            if self.type is None:
-                return value
-            return msgspec.json.decode(document, type=self.type, strict=False, dec_hook=_pydantic)
-        except (msgspec.DecodeError, ValueError, RecursionError):
+            return cast(T, self._decode(text))
+        except ValueError:
             return None
+
+    def why_unread(self, text: str) -> str:
+        """Say why ``text`` gives no answer, with the validation error if there is one."""
+        try:
+            self._decode(text)
+        except ValueError as error:
+            return " ".join(str(error).split())[:300]
+        return "the JSON is null or empty"
+
+    def _decode(self, text: str) -> Any:
+        if (document := find_json(text)) is None:
+            raise ValueError("the reply has no JSON")
+        if document.json is None:
+            raise ValueError(
+                f"the JSON is {'cut short' if document.after is None else 'malformed'}"
+            )
+        value = decode(document.json)
+        if self.type is None:
+            return value
+        return msgspec.json.decode(document.json, type=self.type, strict=False, dec_hook=_pydantic)
+
+
+def decode(json: str) -> Any:
+    """Return strict JSON as plain data.
+
+    Raises:
+        ValueError: If it is too deep, or has a number that is out of range.
+    """
+    value = msgspec.json.decode(json)
+    if _too_deep(value):
+        raise ValueError(f"the JSON is over {_MAX_DEPTH} levels deep")
+    return value
 
 
 def _pydantic(model: Any, value: Any) -> Any:
@@ -81,49 +109,6 @@ def _schema(annotation: Any) -> str:
     if definitions:
         schema["$defs"] = schema.get("$defs", {}) | definitions
     return msgspec.json.encode(schema).decode()
-
-
-def _document(text: str) -> str | None:
-    if _is_json(text):  # before stripping, as one of its strings may mention <think>
-        return text
-    reply = strip_reasoning(text)
-    if _is_json(reply):
-        return reply
-    before, _, after = reply.rpartition("\n```")
-    fence = _FENCE.match(before, max(before.rfind("\n```") + 1, 0))
-    if fence and _is_json(block := before[fence.end() :]) and '{"' not in after:
-        return block
-    return _last_value(reply)
-
-
-def _is_json(text: str) -> bool:
-    try:
-        msgspec.json.decode(text, type=msgspec.Raw)
-    except msgspec.DecodeError:
-        return False
-    return True
-
-
-def _last_value(prose: str) -> str | None:
-    """Return the last outermost object or array, so never a part of one that is broken."""
-    structure = simple = None
-    start = at = depth = 0
-    for _ in range(_MAX_BRACKETS):
-        token = _NEXT_BRACKET.match(prose, at) if depth else _OPENER.search(prose, at)
-        if not token:
-            # A value that was cut short overrules any draft before it; a stray bracket does not.
-            return None if depth and _STRUCTURE.match(prose, start) else structure or simple
-        at = token.end()
-        if not depth:
-            start = token.start()
-        depth += 1 if prose[at - 1] in "([{" else -1
-        if depth:
-            continue
-        if _STRUCTURE.match(prose, start, at):
-            structure = prose[start:at]
-        elif _SIMPLE.match(prose, start, at):  # second best, as [1] may be a citation
-            simple = prose[start:at]
-    return None
 
 
 def _too_deep(value: Any) -> bool:

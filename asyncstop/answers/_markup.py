@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from asyncstop.answers._segment import MAX_ANSWER, closing_brace
+from asyncstop.answers._sentences import MAX_ANSWER, closing_brace
 
 _SYMBOLS = str.maketrans(
     {
@@ -17,7 +17,12 @@ _SYMBOLS = str.maketrans(
         "π": r"\pi ",
         "∞": r"\infty ",
         "≈": r"\approx ",
+        "≤": r"\le ",
+        "≥": r"\ge ",
+        "≠": r"\ne ",
+        "±": r"\pm ",
         "。": ".",
+        **dict.fromkeys("「」『』«»„", '"'),
     }
 )
 _SUPERSCRIPT = re.compile("⁻?[⁰¹²³⁴-⁹]+")
@@ -37,7 +42,7 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"(?<=\S) ?[\U0001f300-\U0001faff]+$", ""),
-        (r"^```\w*\s|`|^(?:[>#•]+|\*) ", ""),
+        (r"^```\w*\s|`|^(?:#+|•|\*) |</?(?:b|i|u|strong|em)>", ""),
         (r"(?<=[\w)])\*\*(?=[\w(])|(?<=\d) \*\* (?=\d)", "^"),  # Python's power, not emphasis
         (r"\*\*+|(?<!\w)__|__(?!\w)", ""),
         (r"\\\\", "\0"),  # a matrix's row break, kept from the next rules
@@ -45,7 +50,11 @@ _REWRITES = [
         (r"\\[()\[\]]|\\(?:left|right|displaystyle|[Bb]igg?[lr]?)(?![a-z])|\\! ?", ""),
         (r"\\[,;: ]|\\q?quad|(?<=\S)~", " "),
         (r"\\([$%])", r"\1"),
+        (r"(?<=\d)\{,\}(?=(?:\d\d?|\d{4,})\b(?!\{,))", "."),
         (r"\{,\}", ","),
+        (r"(?<=\d) ?\\mu ?(?=[gmsLlF]\b)", " μ"),
+        (r"(?<=[\d ])(k?) ?\\Omega", r" \1Ω"),
+        (r"\\([lgn])eq?(?![a-z])", r"\\\1e "),
         (r"\^ ?(?:\\circ|\{\\circ\})|\\degree", "°"),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\frac ?(\d)", r"\\frac{\1}"),
@@ -59,11 +68,14 @@ _BARE_ARGUMENTS = [
     re.compile(rf"(\\sqrt) ?{_ARGUMENT}"),
     re.compile(rf"(\\frac) ?{_ARGUMENT} ?{_ARGUMENT}"),
 ]
+_PLAIN_ALREADY = re.compile(r"[-(]?[A-Za-z0-9]++(?:[ .,/][A-Za-z0-9]++){0,20}+\)?\.?")
 _ENCLOSED = re.compile(r"""([*_"'])(.+)\1""")
 
 
 def plain(segment: str) -> str:
     """Return an answer on one line, without emphasis, maths delimiters or a closing full stop."""
+    if _PLAIN_ALREADY.fullmatch(segment):
+        return segment.rstrip(".")
     text = _SUPERSCRIPT.sub(r"^{\g<0>}", _VULGAR_FRACTION.sub(r" \g<0>", segment))
     text = unicodedata.normalize("NFKC", text.translate(_SYMBOLS)).translate(_SYMBOLS)
     if len(text) > 2 * MAX_ANSWER:  # one ligature can stand for eighteen characters
@@ -80,15 +92,17 @@ def plain(segment: str) -> str:
 
 
 def _trim(text: str) -> str:
-    text = text.lstrip(",: ").rstrip(".,; ")
+    text = re.sub(r"^\.{3} ", "", text).lstrip(",: ").rstrip(".,; ")
     return text.rstrip("!") if text.rstrip("!")[-2:].isalpha() else text  # 5! is a factorial
 
 
 def _unwrap(text: str) -> str:
     while wrapper := _WRAPPER.search(text):
         end = closing_brace(text, wrapper.end())
-        head, content = text[: wrapper.start()], text[wrapper.end() : end]
+        head, content = text[: wrapper.start()], text[wrapper.end() : end].lstrip("~")
         # 5\text{m} is a quantity, where 5m may be a product.
-        gap = " " if wrapper[1] and head[-1:].isalnum() and content[:1].isalpha() else ""
+        gap = (
+            " " if wrapper[1] and head[-1:].isalnum() and content[:1] not in "0123456789,.-" else ""
+        )
         text = head + gap + content + ("" if end is None else text[end + 1 :])
     return text

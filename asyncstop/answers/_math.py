@@ -2,16 +2,29 @@
 
 import math
 import re
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from asyncstop.answers._canonical import fold
 from asyncstop.answers._final import FinalAnswer
-from asyncstop.answers._numbers import read_number
+from asyncstop.answers._group import Group
+from asyncstop.answers._tally import descriptions_agree, key_of, value_of
 
-# To math-verify a word is a product of letters, so that "east" equals "seat".
-_WORDS = re.compile(r"(?:[^\W\d]|[ ,.'])+")
+_NUMBER = re.compile(r"-?[\d.]+(?:/\d+)?")
+_FUNCTION = re.compile(
+    r"\\(?:begin|end)\{\w+\}|\\log_\w |\\[A-Za-z]+|\b(?:sqrt|sin|cos|tan|log|exp|and|or)\b"
+)
+# What math-verify would take for arithmetic, and so find equal to something that it is not.
+_MISREAD = re.compile(
+    r"""[^\W\d_]{4} | ^[^\W\d_]{3}$ | ^[A-Z]{2}$  # words, as "east" would equal "seat"
+      | \ [^\W\d_]{2,}\b | [^\W\d_]{3}[ .]
+      | [^\0-\u03ff] | " | % | °
+      | (?<![A-Za-z_^{])\d[\dA-F]*\)?_  # a number in another base
+      | \d:\d\d | ^\d+([-/.])\d+\1\d+$ | ^[\d.]+-[\d.]+$  # a time, a date or a range
+      | \d\ \d""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,12 +55,21 @@ class Math:
         """Return the answer in ``text`` as a canonical string, or ``None``."""
         return FinalAnswer()(text)
 
-    def key(self, answer: str) -> str:
-        """Return what is counted: words without their letter case or a leading article."""
-        return fold(answer)
+    def why_unread(self, text: str) -> str:
+        """Say why ``text`` gives no answer."""
+        return FinalAnswer().why_unread(text)
 
-    async def equal(self, first: str, candidate: str) -> bool:
-        """Say whether two answers are equivalent.
+    def key(self, answer: str) -> Hashable:
+        """Return what is counted, which is what `FinalAnswer` counts."""
+        return key_of(answer)
+
+    def family(self, key: Any) -> Hashable:
+        """Return one family for all numbers and formulas, and for other keys their own."""
+        value = value_of(key)
+        return "mathematics", None if _is_mathematics(value) else value
+
+    async def equal(self, first: Any, candidate: Any) -> bool:
+        """Say whether two keys are equivalent.
 
         Equal strings, two plain numbers and words are settled at once. Cancelling a comparison
         kills its process.
@@ -55,19 +77,31 @@ class Math:
         Raises:
             SetupError: If math-verify is installed but cannot start.
         """
-        if fold(first) == fold(candidate):
+        first, candidate = (key_of(k) if isinstance(k, str) else k for k in (first, candidate))
+        if not descriptions_agree(first, candidate):
+            return False
+        pair = (value_of(first), value_of(candidate))
+        if pair[0] == pair[1]:
             return True
-        pair = (first, candidate)
-        numbers = [read_number(answer) for answer in pair]
-        if None not in numbers:
-            return numbers[0] == numbers[1]
-        if any(len(answer) > 2 and _WORDS.fullmatch(answer) for answer in pair):
+        if all(map(_NUMBER.fullmatch, pair)) or not all(map(_is_mathematics, pair)):
             return False
         from asyncstop.answers._math_pool import ask  # only now is subprocess needed
 
         # Each alone first: a hopeless expression then costs the time limit once, not once a rival.
         return (
-            await ask((first,), self.timeout)
-            and await ask((candidate,), self.timeout)
+            await ask(pair[:1], self.timeout)
+            and await ask(pair[1:], self.timeout)
             and await ask(pair, self.timeout)
         )
+
+    async def assign(self, key: Any, groups: Sequence[Group]) -> Group | None:
+        """Return the first group that has the value of ``key``, and no member with another unit."""
+        for group in groups:
+            fits = all(descriptions_agree(member, key) for member in group.members)
+            if fits and await self.equal(group.members[0], key):
+                return group
+        return None
+
+
+def _is_mathematics(value: str) -> bool:
+    return not _MISREAD.search(_FUNCTION.sub("", value))

@@ -10,12 +10,16 @@ import sys
 from importlib import import_module
 from typing import Any
 
+_DIGITS = 2000
+
 
 def _latex(text: str) -> str:
     # math-verify rounds decimals to six places, which would make all small numbers equal.
     text = re.sub(
         r"(\d*)\.(\d+)", lambda m: rf"{{\frac{{{int(m[1] + m[2])}}}{{{10 ** len(m[2])}}}}}", text
     )
+    # It also takes R and r for one variable.
+    text = re.sub(r"(?<![\\A-Za-z{])[A-Z](?![A-Za-z_(])", lambda m: f"{m[0]}_{{99}}", text)
     text = re.sub(r"(?<![\\a-z])pi(?![a-z])", r"\\pi ", text)
     return rf"$\boxed{{{text}}}$"
 
@@ -37,7 +41,43 @@ def _judge(library: Any, expressions: list[str]) -> bool:
     return all(
         library.verify(gold, other, allow_set_relation_comp=True, timeout_seconds=None)
         for gold, other in [(first, rest[0]), (rest[0], first)]
+    ) and not _differ(first[0], rest[0][0])
+
+
+def _differ(first: Any, second: Any) -> bool:
+    """Say whether exact arithmetic tells apart what math-verify, which rounds, found equal."""
+    sympy = import_module("sympy")
+    if isinstance(first, sympy.Equality) and isinstance(second, sympy.Equality):
+        ratio = sympy.simplify((first.lhs - first.rhs) / (second.lhs - second.rhs))
+        return bool(ratio.free_symbols)
+    mine, theirs = _values(sympy, first), _values(sympy, second)
+    return not all(
+        any(_same_value(sympy, value, other) for other in others)
+        for values, others in [(mine, theirs), (theirs, mine)]
+        for value in values
     )
+
+
+def _values(sympy: Any, parsed: Any) -> list[Any]:
+    """Return the entries of a tuple, set or matrix, or the bounds of an interval or inequality."""
+    if isinstance(parsed, sympy.MatrixBase):
+        return list(parsed)
+    if isinstance(parsed, sympy.Expr):
+        return [] if parsed in (sympy.oo, -sympy.oo) else [parsed]
+    parts = parsed.args
+    if isinstance(parsed, sympy.Rel):
+        parts = [part for part in parts if not part.is_Symbol]
+    return [value for part in parts for value in _values(sympy, part)]
+
+
+def _same_value(sympy: Any, first: Any, second: Any) -> bool:
+    difference = (first - second).doit()
+    symbols = sorted(difference.free_symbols, key=str)
+    point = {symbol: sympy.Rational(17 + 6 * place, 13) for place, symbol in enumerate(symbols)}
+    try:
+        return bool(difference.subs(point).evalf(20, maxn=_DIGITS, strict=True) == 0)
+    except sympy.PrecisionExhausted:  # every digit cancelled
+        return True
 
 
 def main() -> None:
@@ -54,7 +94,10 @@ def main() -> None:
         expressions, seconds = json.loads(line)
         # This watchdog needs no interpreter lock, and works even if the parent has been killed.
         faulthandler.dump_traceback_later(seconds, exit=True)
-        verdict = _judge(library, expressions)
+        try:
+            verdict = _judge(library, expressions)
+        except Exception:  # whatever sympy cannot work out is not known to be equal
+            verdict = False
         faulthandler.cancel_dump_traceback_later()
         print(verdict, file=replies, flush=True)
 

@@ -1,75 +1,124 @@
-"""Read one number, with its currency or unit, and write it in one exact form."""
+"""Read the value of one number, in digits or in words, and write it in one exact form."""
 
 import re
+import unicodedata
 from decimal import Context, Decimal
 from fractions import Fraction
+from functools import cache
 
-_MAX_LENGTH = 200  # with three digits of exponent, this keeps every value cheap to build and print
+from asyncstop.answers._languages import CODES, UNSPACED, Phrase, entries, language, table
+from asyncstop.answers._writing import Writing
 
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-_SCALES["trillion"] = 10**12
-_SPELT = re.findall(
-    r"\w+",
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
-    "sixteen seventeen eighteen nineteen twenty",
-)
-
-DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)"
+_DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)"
 _NUMBER = re.compile(
-    rf"""(?P<sign>[-+]?)\ ?(?:(?:US)?[$€£¥₹]|USD|EUR|GBP|Rs\.?)?\ ?(?P<inner>-?)
-    (?: (?:(?P<whole>\d++)\ ?)?\\frac\{{(?P<top>-?{DECIMAL})\}}\{{(?P<bottom>-?{DECIMAL})\}}
-      | (?:(?P<whole2>\d++)\ (?:and\ )?)?(?P<top2>{DECIMAL})\ ?/\ ?(?P<bottom2>-?{DECIMAL})
+    rf"""(?:(?P<whole>\d++)\ ?)?\\frac\{{(?P<top>-?{_DECIMAL})\}}\{{(?P<bottom>-?{_DECIMAL})\}}
+      | (?:(?P<whole2>\d++)\ (?:and\ )?)?(?P<top2>{_DECIMAL})\ ?/\ ?(?P<bottom2>-?{_DECIMAL})
       | (?P<lead>\d*)\.(?P<fixed>\d*)\\overline\{{(?P<cycle>\d+)\}}
-      | (?P<plain>[1-9]\d{{0,2}}(?:\ \d{{3}})+(?!\d)|{DECIMAL})
+      | (?P<digits>[1-9]\d{{0,2}}(?:[ ']\d{{3}})+(?!\d)(?:[.,]\d+)? | \d*(?:[.,]\d+)+ | \d+)
         (?: [eE](?P<power>[-+]?\d{{1,3}})
           | \ ?(?:\\times|\\cdot|[x*])\ ?10\^
             (?P<open>[{{(])?(?P<power2>[-+]?\d{{1,3}})(?(open)[}})])
-        )? )
-    (?P<scales>(?:\ (?i:{"|".join(_SCALES)})\b)*)
-    (?P<unit>.*)""",
+        )?""",
     re.VERBOSE | re.ASCII,
 )
-SHORT_UNIT = r"(?:[kcmn]m|[km]g|m[lLs]|ft|in|yd|mi|lbs?|oz|hrs?|mins?|secs?|mph|kph)"
-_UNIT = re.compile(
-    rf"""(?: \ ?(?:[%¢€£$]|°\ ?[CF]?|{SHORT_UNIT}\b) | \ (?:[mgshLNJWVK]|USD|EUR|GBP|k?Hz|k[JW])\b
-           | \ (?i:dollars|cents|percent|degrees|units|years|days|hours|minutes|seconds)\b
-           | \ (?:[a-z]{{3,}}+|of\b|an?(?=\ (?:hour|day|week|month|year)\b)) )
-        (?:\^\{{?-?[123]\}}?|[ /.'-]|[^\W\d])*+""",
-    re.VERBOSE,
-)
-# Words after a number that change its value or its meaning, and so are no unit.
-_NOT_A_UNIT = re.compile(
-    r"\b(?:or|not|and|plus|minus|squared|cubed|factorial|pi|sqrt|root|half|halves|thirds?|fourths?"
-    r"|(?:fif|six|eigh|ten|hundred|thousand)ths?|am|pm|bce?|at least|at most|below|decrease"
-    r"|is wrong|is incorrect|isn't|sin|cos|tan|log|ln|bn|mn|lakhs?|crores?|(?:m|b|tr)illions?)\b"
-)
+# The second form of grouping is India's, as in 1,50,000.
+_WITH_POINT = re.compile(rf"{_DECIMAL}|[1-9]\d?(?:,\d\d)+,\d{{3}}(?:\.\d+)?")
+_WITH_COMMA = re.compile(r"(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?")
+_MEASURED = re.compile(r" ?(?:[%€°]|[^\W\d]{2})| [mgsl]\b")
+_SCALE_WORD = re.compile(rf" ?(?:[{UNSPACED}]|[^\W\d]+(?:\.(?= ))?)")
+_NOT_SCALE = Phrase(r" ?<<not_scale>>")
+_NEXT_PART = re.compile(r" ?(零?)(\d{1,4})(?![\d.,/])")
+_HAN_NUMBER = re.compile("(?:[一二两三四五六七八九]|十|零$)[零一二两三四五六七八九十百千万亿]*")
+_HAN_DIGIT = re.compile("[一二两三四五六七八九]")
+_SPELT_BY_LIBRARY = ("en", "es", "fr", "de", "pt", "it")
 
 
-def read_number(text: str) -> Fraction | None:
-    """Return the value of text that is one number and at most a unit, or ``None``.
+def number_at(text: str, start: int, writing: Writing | None = None) -> tuple[Fraction, int] | None:
+    """Return the unsigned number at ``start``, with its scale words, and where it ends.
 
-    A percentage keeps its figure, so ``50%`` is 50. A number too long to be cheap is ``None``.
+    Without ``writing``, a comma separates thousands and a point marks decimals.
     """
-    if len(text) > _MAX_LENGTH:
+    if not (match := _NUMBER.match(text, start)):
         return None
-    if text.lower() in _SPELT:
-        return Fraction(_SPELT.index(text.lower()))
-    if not (match := _NUMBER.fullmatch(text)):
-        return None
-    unit = match["unit"]
-    if unit and (not _UNIT.fullmatch(unit) or _NOT_A_UNIT.search(unit)):
-        return None
-    value = _magnitude(match)
-    if value is None:
-        return None
-    for scale in match["scales"].lower().split():
-        value *= _SCALES[scale]
-    return -value if (match["sign"] == "-") != bool(match["inner"]) else value
+    if match["digits"]:
+        value = _digits(match, writing)
+        if value is not None and (power := match["power"] or match["power2"]):
+            value *= Fraction(10) ** int(power)
+    else:
+        value = _fraction(match)
+    return None if value is None else _scaled(value, text, match.end(), writing)
 
 
-def _magnitude(match: re.Match[str]) -> Fraction | None:
-    if plain := match["plain"]:
-        return _decimal(plain) * Fraction(10) ** int(match["power"] or match["power2"] or 0)
+def spelt_number(words: str, writing: Writing | None = None) -> Fraction | None:
+    """Return the value of a number that is written in words, such as ``twenty-one``."""
+    if _HAN_NUMBER.fullmatch(words):
+        if re.search(f"{_HAN_DIGIT.pattern}{{2}}", words):  # a year, or "three or four"
+            return None
+        digits = _HAN_DIGIT.sub(lambda digit: f"{_han_digit(digit[0])}", words)
+        digits = re.sub(r"(?<!\d)十", "1十", "0" if words == "零" else digits)
+        number = number_at(digits, 0)
+        return number[0] if number and number[1] == len(digits) else None
+    words = words.lower()
+    if not words.isascii() and words in (numerals := entries(language("ru")["numerals"])):
+        return Fraction(numerals.index(words))
+    if len(words) < 3 or words in _scales("en"):
+        return None
+    from text_to_num import text2num  # here, as most answers are in digits
+
+    # Only the reply's own language, or the English "once" would be the Spanish eleven.
+    for code in _SPELT_BY_LIBRARY:
+        try:
+            value = text2num(words, code)
+        except ValueError:
+            continue
+        if code == "en" or (writing and writing.language == code):
+            return Fraction(value)
+    return None
+
+
+def write_number(value: Fraction) -> str:
+    """Return an integer or a decimal if one is exact, and otherwise ``p/q`` in lowest terms."""
+    places = value.denominator.bit_length()
+    if value.denominator == 1 or 10**places % value.denominator:
+        return str(value)
+    exact = Context(prec=value.numerator.bit_length() + places + 1)
+    return f"{exact.divide(Decimal(value.numerator), Decimal(value.denominator)):f}"
+
+
+def _han_digit(character: str) -> int:
+    return 2 if character == "两" else int(unicodedata.numeric(character))
+
+
+def _digits(match: re.Match[str], writing: Writing | None) -> Fraction | None:
+    written = match["digits"]
+    digits = written.replace(" ", "").replace("'", "")
+    if digits.isdigit():
+        return Fraction(int(digits))
+    by_point, by_comma = _WITH_POINT.fullmatch(digits), _WITH_COMMA.fullmatch(digits)
+    if by_point and by_comma:  # 1.250 or 1,250
+        if digits != written:
+            use_comma = "," in digits
+        elif not writing or match.string[: match.start()].endswith(("$", "£")):
+            use_comma = match.string[: match.start()].endswith("R$") and bool(writing)
+        elif "." in digits:
+            use_comma = writing.groups_digits_by_point(digits)
+        else:
+            use_comma = writing.has_decimal_comma
+    elif by_comma:  # 3,5 may be two numbers, unless the language or a unit says otherwise
+        plainly = (
+            digits != written or re.match(r"0,\d{3}", digits) or ("." in digits and "," in digits)
+        )
+        measured = _MEASURED.match(match.string, match.end())
+        if not (use_comma := bool(plainly or measured or (writing and writing.has_decimal_comma))):
+            return None
+    elif not by_point:
+        return None
+    else:
+        use_comma = False
+    return _decimal(digits.replace(".", "").replace(",", ".") if use_comma else digits)
+
+
+def _fraction(match: re.Match[str]) -> Fraction | None:
     if cycle := match["cycle"]:
         repeating = Fraction(int(cycle), (10 ** len(cycle) - 1) * 10 ** len(match["fixed"]))
         return Fraction(f"0{match['lead']}.{match['fixed']}0") + repeating
@@ -82,13 +131,37 @@ def _magnitude(match: re.Match[str]) -> Fraction | None:
 
 
 def _decimal(digits: str) -> Fraction:
-    return Fraction(digits.replace(",", "").replace(" ", ""))
+    return Fraction(digits.replace(",", ""))
 
 
-def write_number(value: Fraction) -> str:
-    """Return an integer or a decimal if one is exact, and otherwise ``p/q`` in lowest terms."""
-    places = value.denominator.bit_length()
-    if 10**places % value.denominator:
-        return str(value)
-    exact = Context(prec=value.numerator.bit_length() + places + 1)
-    return f"{exact.divide(Decimal(value.numerator), Decimal(value.denominator)):f}"
+@cache
+def _scales(first: str) -> dict[str, int]:
+    """Return every language's scale words. Where they differ, as on "billion", ``first`` wins."""
+    tables = [table("scales", code) for code in (*reversed(CODES), first)]
+    return {word: int(Decimal(size)) for each in tables for word, size in each.items()}
+
+
+def _scaled(
+    value: Fraction, text: str, end: int, writing: Writing | None
+) -> tuple[Fraction, int] | None:
+    """Apply the scale words after a number, as in ``5 mil millones`` or ``1億2000万``."""
+    parts = [(value, 1)]  # each with the largest scale word in it
+    while (word := _SCALE_WORD.match(text, end)) and not _NOT_SCALE.pattern.match(text, end):
+        name = word[0].strip(" .").lower()
+        if name not in _scales("en"):
+            break
+        scale = _scales(writing.language if writing else "en")[name]
+        smaller = Fraction(0)
+        while parts and parts[-1][1] <= scale:
+            smaller += parts.pop()[0]
+        if not smaller and value:
+            smaller = parts.pop()[0]
+        parts.append((smaller * scale, scale))
+        end = word.end()
+        if (following := _NEXT_PART.match(text, end)) and int(following[2]) < scale:
+            last = not _SCALE_WORD.match(text, following.end())
+            if last and len(following[2]) == 1 and scale > 10 and not following[1]:
+                return None  # 3万5 is said for 35,000
+            parts.append((Fraction(following[2]), 1))
+            end = following.end()
+    return sum((part for part, _ in parts), Fraction(0)), end

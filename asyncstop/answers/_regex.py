@@ -4,7 +4,7 @@ import re
 from collections import deque
 from dataclasses import dataclass
 
-from asyncstop.answers._segment import strip_reasoning
+from asyncstop.answers._reasoning import strip_reasoning
 
 
 @dataclass(frozen=True)

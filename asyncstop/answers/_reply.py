@@ -1,54 +1,204 @@
-"""Choose between a reply's marked answer and the whole of a short reply, and spot refusals."""
+"""Choose what in a reply states its answer: its JSON, a mark, or the whole of a short reply."""
 
+import json
 import re
+from typing import Any, NamedTuple
 
+from asyncstop.answers._json import decode
+from asyncstop.answers._languages import UNSPACED, Phrase
+from asyncstop.answers._marks import find_mark
 from asyncstop.answers._markup import plain
-from asyncstop.answers._segment import marked, strip_reasoning
+from asyncstop.answers._near_json import Document, find_json
+from asyncstop.answers._reasoning import strip_reasoning
+from asyncstop.answers._sentences import MAX_ANSWER, last_line
+from asyncstop.answers._writing import Writing
 
 _MAX_BARE_CHARACTERS = 120
 _MAX_BARE_WORDS = 8
 
-_REFUSAL = re.compile(
-    r"""\b(?: i(?:\ (?:really|honestly|simply|still))?
-              \ (?:do\ not|don'?t|cannot|can\ not|can'?t|could\ not|couldn't|will\ not|won't)
-              (?:$|,|\ (?:really\ )?(?:know|have|answer|say|tell|help|assist|determine|provide
-                        |solve|do|be\ (?:sure|certain)|recall|remember|understand|comply|find)\b)
-            | i(?:\ am|'m)\ (?:sorry|afraid|unsure|uncertain|unable
-                             |not\ (?:\w+\ )?(?:sure|certain|able|confident))
-            | i\ (?:have\ no\ (?:idea|way)|apologi[sz]e|(?:must\ )?(?:decline|refuse|abstain))\b )
-      | ^as\ an\ ai\b | ^sorry,
-      | ^(?:no\ (?:idea|clue|answer|comment)|not\ sure|unsure|idk|(?:don't|do\ not)\ know|abstain
-           |(?:cannot|can't|unable\ to)\ (?:answer|say|tell))$""",
-    re.IGNORECASE | re.VERBOSE,
+_WORD = re.compile(rf"[{UNSPACED}]{{1,2}}|[^\W{UNSPACED}]+")
+_LETTERS = re.compile(r"[^\W\d_]{2}")
+_VALUE_FIRST = re.compile(r"[*$ ]*+(?:\([A-Z]\)|[A-HJ]\b[,.)]|-?\d)")
+_REFUSAL = Phrase("<<refusal>>")
+_NO_BARE_ANSWER = Phrase(r"[?:]$|<<no_answer>>|^\W*<<opening>>|^<!?(?:html|doctype)")
+_BROKEN_OFF = Phrase(
+    rf"(?:\w\W+\w+\W+(?-i:(?![A-Z]))|[{UNSPACED}])<<dangling>>$|\w.*(?:[,\uff0c、=(]| [-+*/x])$"
 )
-# These can be meant as answers when they are marked as such.
-_NO_BARE_ANSWER = re.compile(
-    r"""[?:]$ | ^(?:let\ me|let's|i\ need|i'll|i\ will|please|unfortunately|step\ \d)\b
-      | ^(?:unknown|unclear|uncertain|n/a|null|nan|sorry|hm+|sure|ok|okay)$
-      | \b(?:(?:not\ enough|insufficient|more)\ (?:information|context|data)
-            |(?:cannot|can't)\ be\ (?:determined|answered)|(?:unable|impossible|hard)\ to\ \w+)""",
-    re.IGNORECASE | re.VERBOSE,
+_MAY_HAVE_JSON = re.compile(r"""\{\s*+(?:["'“]|[A-Za-z_]\w*+:)|\[\s*+\"""")
+_ONLY_WRAPPING = re.compile(
+    r"(?:\s++|```(?:json)?|</?\w++>|\[TOOL_CALLS\]|<\|\w++\|>|\.)*+", re.IGNORECASE
 )
+_ERROR_FIELDS = {"error", "type", "code", "status", "message"}
+_ARGUMENTS = ("arguments", "parameters", "input", "args")
 
 
-def stated(text: str, *, bare: bool = True) -> str | None:
+class Statement(NamedTuple):
+    """What a reply gives as its answer.
+
+    Attributes:
+        text: The answer as it was written.
+        writing: The reply around it.
+        is_data: Whether it is JSON that counts whole, such as a tool call.
+    """
+
+    text: str
+    writing: Writing
+    is_data: bool = False
+
+
+class Unread(NamedTuple):
+    """Why a reply gives no answer."""
+
+    reason: str
+
+
+def stated(text: str, *, bare: bool = True) -> Statement | Unread:
     """Return the marked answer or, with ``bare``, a short unmarked reply; never a refusal."""
-    reply = strip_reasoning(text)
-    segment = marked(reply)
-    if segment is None and bare and _is_bare(reply):
-        segment = reply.removeprefix("A: ")  # the reply to "Q:", more likely than option A
-    return segment if segment and not is_refusal(segment) else None
+    found = _stated(text, bare=bare)
+    if isinstance(found, Statement) and not found.is_data and _only_declines(found.text):
+        return Unread("the reply declines to answer")
+    return found
+
+
+def final_segment(text: str) -> str | None:
+    r"""Return the answer that a reply marks as final, as it was written, or ``None``.
+
+    The marks are ``\boxed{}``, ``<answer>`` tags, "Answer:" or "the answer is" in ten languages,
+    ``#### N``, and the ``answer`` field of JSON. Reasoning is ignored. A last box that is never
+    closed, or an answer over 1,000 characters, gives ``None``. A marked refusal is returned like
+    any other text.
+    """
+    found = _stated(text, bare=False)
+    return found.text if isinstance(found, Statement) else None
 
 
 def is_refusal(segment: str) -> bool:
     """Say whether a short text declines to answer."""
-    return bool(_REFUSAL.search(plain(segment)))
+    return bool(_LETTERS.search(segment) and _REFUSAL.pattern.search(plain(segment)))
+
+
+def _only_declines(segment: str) -> bool:
+    return not _VALUE_FIRST.match(segment) and is_refusal(segment)
+
+
+def json_field(value: Any, names: Phrase) -> Any:
+    """Return the top-level field of an object that has one of ``names``, or else ``...``."""
+    if isinstance(value, dict):
+        named = [name for name in value if names.pattern.fullmatch(name.replace("_", " "))]
+        if named:
+            return value[max(named, key=len)]  # final_answer, before answer
+    return ...
+
+
+def _stated(text: str, *, bare: bool) -> Statement | Unread:
+    reply = strip_reasoning(text)
+    if _MAY_HAVE_JSON.search(text) and (document := find_json(text)):
+        if from_json := _in_json(document, reply, bare=bare):
+            return from_json
+        reply = f"{document.before}\n{document.after or ''}".strip()
+        if not find_mark(reply):
+            return Unread("the reply marks no answer")
+    mark = find_mark(reply)
+    if mark and mark.text:
+        return Statement(mark.text, Writing(reply, mark.language))
+    if mark:
+        return Unread("the marked answer is empty, cut short, denied or too long")
+    if bare and _is_bare(reply):
+        # "A:" is the reply to "Q:", more likely than option A.
+        return Statement(reply.removeprefix("A: "), Writing(reply))
+    if not reply:
+        return Unread("the reply is all reasoning" if text.strip() else "the reply is empty")
+    return Unread(
+        "the reply declines to answer"
+        if is_refusal(last_line(reply))
+        else "the reply marks no answer"
+    )
+
+
+_ANSWER_FIELD = Phrase(r"(?:(?:final|correct) ?)?<<answer>>(?: final\w?)?")
+
+
+def _in_json(document: Document, reply: str, *, bare: bool) -> Statement | Unread | None:
+    """Return what a reply's JSON says, or ``None`` if its prose is to be read instead."""
+    writing = Writing(reply)
+    alone = _ONLY_WRAPPING.fullmatch(document.before + (document.after or ""))
+    try:
+        value = decode(document.json) if document.json else ...
+    except ValueError:
+        value = ...
+    if document.after and (later := find_mark(document.after)) and later.text:
+        return Statement(later.text, Writing(reply, later.language))
+    if value is ...:
+        return (
+            Unread("the JSON is cut short or malformed") if alone or '"answer"' in reply else None
+        )
+    if _is_call(value):
+        return Statement(_written([*_calls_in(document.before), value]), writing, is_data=True)
+    if (field := json_field(value, _ANSWER_FIELD)) is not ...:
+        return _from_field(field, writing)
+    if alone and isinstance(value, dict) and value.get("error") and value.keys() <= _ERROR_FIELDS:
+        return Unread("the reply is an error message")
+    if (alone and bare) or _ends_with_a_cue(document.before):
+        return Statement(_written([value]), writing, is_data=True)
+    return None
+
+
+def _ends_with_a_cue(prose: str) -> bool:
+    mark = find_mark(re.sub(r"\s*(?:```\w*\s*)?$", " 0", prose[-200:], count=1))
+    return mark is not None and mark.text == "0"
+
+
+def _from_field(field: Any, writing: Writing) -> Statement | Unread:
+    if isinstance(field, dict | list):
+        return Statement(_written([field]), writing, is_data=True)
+    text = field.strip() if isinstance(field, str) else json.dumps(field)
+    if field is None or not 0 < len(text) <= MAX_ANSWER:
+        return Unread("the answer field is empty or too long")
+    mark = find_mark(text)
+    return Statement(mark.text if mark and mark.text else text, writing)
+
+
+def _is_call(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(map(_is_call, value))
+    if not isinstance(value, dict):
+        return False
+    named = any(name in value for name in ("name", "tool", "function"))
+    return (named and any(name in value for name in _ARGUMENTS)) or _is_call(
+        value.get("function") or value.get("tool_calls")
+    )
+
+
+def _calls_in(text: str) -> list[Any]:
+    """Return the calls that come before the last one, as with several ``<tool_call>`` blocks."""
+    calls: list[Any] = []
+    while len(calls) < 100 and (document := find_json(text[-100_000:])) and document.json:
+        try:
+            value = decode(document.json)
+        except ValueError:
+            break
+        if not _is_call(value):
+            break
+        calls.insert(0, value)
+        text = document.before
+    return calls
+
+
+def _written(values: list[Any]) -> str:
+    data = values if len(values) > 1 else values[0]
+    return json.dumps(data, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
 
 
 def _is_bare(reply: str) -> bool:
-    if len(reply) > _MAX_BARE_CHARACTERS or r"\boxed" in reply:
+    if not 0 < len(reply) <= _MAX_BARE_CHARACTERS or r"\boxed" in reply:
         return False
+    if reply.isalnum() and (len(reply) == 1 or reply.isdigit()):
+        return True
     if "\n" in reply and not reply.startswith((r"\[", "$$", "```")):
         return False
-    words = plain(reply)
-    return len(re.findall(r"\w+", words)) <= _MAX_BARE_WORDS and not _NO_BARE_ANSWER.search(words)
+    text = plain(reply)
+    if len(_WORD.findall(text)) > _MAX_BARE_WORDS or _NO_BARE_ANSWER.pattern.search(text):
+        return False
+    return not _BROKEN_OFF.pattern.search(
+        reply.rstrip(".…") if reply.endswith(("...", "…")) else reply
+    )

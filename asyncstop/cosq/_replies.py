@@ -8,9 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from fractions import Fraction
 
-from asyncstop.answers import strip_reasoning
-from asyncstop.answers._reply import is_refusal
-from asyncstop.answers._segment import last_line, marked
+from asyncstop.answers.replies import closing_words, is_refusal
 from asyncstop.cosq._scores import read_score
 
 _THINKING = re.compile(r"(</?think(?:ing)?>)")
@@ -213,8 +211,7 @@ class Verdict(Reader):
 
 def declines(text: str) -> bool:
     """Whether a whole reply ends by saying that the model does not know."""
-    reply = strip_reasoning(text)
-    return _is_unknown(marked(reply) or last_line(reply))
+    return _is_unknown(closing_words(text))
 
 
 def _is_unknown(text: str) -> bool:

@@ -44,10 +44,15 @@ FRAMES = [
 
 
 @pytest.mark.parametrize("answer", SPELLINGS)
-def test_spellings_share_a_string(answer):
-    """Every spelling of an answer, under every mark, gives one string, which reads as itself."""
-    replies = [frame % text for text in [answer, *SPELLINGS[answer]] for frame in FRAMES]
-    assert {reply: read(reply) for reply in replies if read(reply) != answer} == {}
+def test_spellings_share_a_tally(answer):
+    """Every spelling of an answer, under every mark, shares a tally with its plainest one."""
+    assert {read(frame % answer) for frame in FRAMES} == {answer}
+    keys = {
+        frame % text: read.key(read(frame % text)) for text in SPELLINGS[answer] for frame in FRAMES
+    }
+    assert {
+        reply: key for reply, key in keys.items() if not read.equal(read.key(answer), key)
+    } == {}
 
 
 @pytest.mark.parametrize(
@@ -84,7 +89,7 @@ def test_spellings_share_a_string(answer):
         ("The answer is - 5.", "-5"),
         ("Answer:\n- 5\n- 6\n\nBoth fit.", "5,6"),
         ("Answer: The capital of France is **Paris**.", "Paris"),
-        ("Answer: 5 apples, not 6", "5"),
+        ("Answer: 5 apples, not 6", "5 apples"),
         ("Answer: P(A) = 1/2", "0.5"),
         ("Answer: 12 😀", "12"),
         ("Answer: 3 + 4 = 7", "7"),

@@ -50,9 +50,17 @@ def test_finds_the_value(frame):
         "No JSON here.",
         '{"a": {"b": 1}, "c": ',
         '{"a": 0} or rather {"a": ',
-        '{"a": {"b": 1},}',
-        "{'a': [1, 2]}",
-        "{a: [1, 2]}",
+        '{"a": {"b": 1} 5}',
+        '{"a": [1, 2], "b": "cut sho',
+        '```json\n{"work": "so \\(x\\)", "answer": "12',
+        '{"a": 1, "b": 2',
+        '{"a": 1, ...}',
+        '{"a": 3 + 4}',
+        '[{"a": 1}, {"a": 2}',
+        "The interval [0, 1] has it, as do [3] and [4].",
+        "Sources: [2]",
+        'Use row["name"] there.',
+        r"The set \{x: x > 0\} is open, and \text{a: b} is not.",
         '{"a": NaN}',
         '{"a": 1e999999999}',
         '{"a": "\ud800"}',
@@ -64,6 +72,40 @@ def test_finds_the_value(frame):
 def test_invalid(reply):
     """Broken JSON gives no answer, and never one of its parts."""
     assert JSON()(reply) is None
+
+
+@pytest.mark.parametrize(
+    ("reply", "value"),
+    [
+        ('{"a": {"b": 1},}', {"a": {"b": 1}}),
+        ("{'a': [1, 2,], 'b': True, 'c': None}", {"a": [1, 2], "b": True, "c": None}),
+        ("{'a': 'it\\'s \"x\"', 'b': 'Ann's'}", {"a": 'it\'s "x"', "b": "Ann's"}),
+        ("{a: [1, 2]}", {"a": [1, 2]}),
+        ('{\n "a": 1, // one\n /* two */ "b": "http://x"\n}', {"a": 1, "b": "http://x"}),
+        ('{\n "a": "x"\n "b": 2\n}', {"a": "x", "b": 2}),
+        ('{"a": "He said "no", and left", "b": 1}', {"a": 'He said "no", and left', "b": 1}),
+        ("{“a”: “x”}", {"a": "x"}),
+        (r'{"a": "\frac{1}{2} \neq \beta \right)"}', {"a": r"\frac{1}{2} \neq \beta \right)"}),
+        (
+            r'{"a": "\underline{x} \\pi \u00e9\nthen\tthis"}',
+            {"a": "\\underline{x} \\pi é\nthen\tthis"},
+        ),
+        (r'{"a": "\\times\next"}', {"a": "\\times\next"}),
+        ("Answer: [2]", [2]),
+    ],
+)
+def test_mends_slips(reply, value):
+    """What leaves no doubt about the meaning is mended, alone or in a fence."""
+    assert (
+        JSON()(reply) == JSON()(f"Here:\n```json\n{reply.removeprefix('Answer: ')}\n```") == value
+    )
+
+
+def test_why_unread():
+    """The reason names the field that failed, or says what else was wrong."""
+    assert "$.age" in JSON(Record).why_unread('{"age": "old"}')
+    assert "cut short" in JSON().why_unread('{"age": ')
+    assert "no JSON" in JSON().why_unread("Three.")
 
 
 def test_scalars_and_tags_in_strings():

@@ -29,7 +29,7 @@ def _nothing_remembered():
 
 async def equal(first, second):
     math = Math()
-    return await math.equal(math(rf"\boxed{{{first}}}"), math(rf"\boxed{{{second}}}"))
+    return await math.equal(*(math.key(math(rf"\boxed{{{x}}}")) for x in (first, second)))
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,41 @@ async def equal(first, second):
         ("2^{-40}", "0.0000001", False),
         (r"\pi", "3.14", False),
         ("x^^+", "1", False),
+        ("2^{-100}", "0", False),
+        ("1 + 10^{-30}", "1", False),
+        ("e^{-50}", "e^{-60}", False),
+        ("10^{-20} x", "10^{-21} x", False),
+        ("(1, 2^{-80})", "(1, 2^{-90})", False),
+        (r"[0, 10^{-20}]", r"[0, 10^{-22}]", False),
+        (r"\frac{\pi}{10^{20}}", r"\frac{3}{10^{20}}", False),
+        (r"\sqrt{2}", "1.414213562373095", False),
+        ("y = 10^{-20} x", "y = 10^{-21} x", False),
+        (r"\sqrt{10^{40} + 1}", "10^{20}", False),
+        ("1A_{16}", "1A_{12}", False),
+        ("(101)_2", "101", False),
+        ("R - r", "r - R", False),
+        ("2R", "2r", False),
+        ("4:30", "2:15", False),
+        ("5-6", "6-7", False),
+        ("2020-01-05", "2020-05-01", False),
+        (r"2\sqrt2 \text{ cm}", r"\sqrt8 \text{ km}", False),
+        (r"2^{3} \text{ mg}", r"8 \text{ kg}", False),
+        (r"50\%", r"\frac{\sqrt4}{4}", False),
+        (r"2\sqrt2 \text{ cm}", r"\sqrt8", True),
+        ("10^{-18}", r"\frac{1}{10^{18}}", True),
+        (r"\sqrt{3 + 2\sqrt2}", r"1 + \sqrt2", True),
+        ("y = 2x + 3", "y = 3 + 2x", True),
+        ("3 + 4i", "4i + 3", True),
+        ("2R + a_1", "a_1 + 2R", True),
+        (r"\sin^2 x", r"1 - \cos^2 x", True),
+        (r"\binom{5}{2}", "10", True),
+        (r"\log_2 8", "3", True),
+        (r"(-\infty, 0) \cup (1, \infty)", r"(1, \infty) \cup (-\infty, 0)", True),
+        (
+            r"\begin{pmatrix} 1/2 \\ 1 \end{pmatrix}",
+            r"\begin{pmatrix} 0.5 \\ 1 \end{pmatrix}",
+            True,
+        ),
     ],
 )
 async def test_equivalence(first, second, expected):

@@ -1,0 +1,151 @@
+r"""Find the part of a reply that states its answer: a box, a tag, a cue or a ``####`` line.
+
+Only substring searches and patterns that cannot backtrack see the whole reply. The rest runs on
+slices of bounded length around a bounded number of hits, so the time is linear in any reply.
+"""
+
+import re
+from itertools import islice
+
+from asyncstop.answers._canonical import canonical
+from asyncstop.answers._cues import PLACEHOLDER, Mark, from_the_end, is_verdict, last_cue, lower
+from asyncstop.answers._languages import Phrase
+from asyncstop.answers._markup import plain
+from asyncstop.answers._options import is_letter
+from asyncstop.answers._quantities import read_quantity
+from asyncstop.answers._sentences import MAX_ANSWER, closing_brace, last_line
+
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s{0,8}(?:(\{)|(?<=\s)(-?\d[^\s$]{0,100}))")
+_BETWEEN_BOXES = Phrase(
+    r"(?:[\s$]|\\[()\[\] ,;]|\\q?quad|\\text\{|\})*+(?:,? ?(?:<<and>>|(?P<or><<or>>))|,)"
+    r"(?:[\s$]|\\[()\[\] ,;]|\\q?quad|\})*+(?:\w(?:_\w)? ?= ?)?[$ ]*+"
+)
+_TAGS = {
+    "<answer>": "</answer>",
+    "<final_answer>": "</final_answer>",
+    "<final-answer>": "</final-answer>",
+    "<finalanswer>": "</finalanswer>",
+    "<final>": "</final>",
+    "[answer]": "[/answer]",
+    "<|begin_of_box|>": "<|end_of_box|>",
+    "<|box_start|>": "<|box_end|>",
+}
+_HASHES = re.compile(
+    r"(?<!\S)#### *+(-?[$€£]?\.?\d[^\s]*+(?<!\.)(?: [a-z]++)?|[A-J]|\d++\.)[ \r]*+(?:\n|$)"
+)
+_LAST_LINE = Phrase(r"(?-i:A): *(-?\$?\.?\d.*)|\W*<<result>>[*_ ]*[:\uff1a][*_]* *(.{1,60})")
+_NEW_QUESTION = Phrase(r"[#*\[【 ]{0,6}<<question>> ?\d{0,3}[*]{0,2} ?[:\uff1a\]】]")
+_HEADED_LINE = re.compile(r"\n(?=[^\n:\uff1a\]】]{1,24}+[:\uff1a\]】])")
+_FINAL = Phrase(r"<<final>>[ *_]*$")
+_MAX_HEADED_LINES = 200
+
+
+def find_mark(reply: str) -> Mark | None:
+    """Return the answer that a reply, without its reasoning, marks as final."""
+    mark = _last_mark(reply)
+    if mark is None or not mark.text:
+        if line := _LAST_LINE.pattern.fullmatch(last_line(reply)):
+            return Mark(line[1] or line[2], len(reply) - len(line[0]), "label")
+        return mark
+    return _before_running_on(reply, mark) or mark
+
+
+def _before_running_on(reply: str, last: Mark) -> Mark | None:
+    """Return the first answer of a model that went on to ask itself another question."""
+    lines = islice(_HEADED_LINE.finditer(reply, 0, last.at), _MAX_HEADED_LINES)
+    questions = (line for line in lines if _NEW_QUESTION.pattern.match(reply, line.end()))
+    for question in islice(questions, 2):  # the first may repeat the question that was asked
+        if (first := _last_mark(reply[: question.start()])) and first.text:
+            led_up_to_it = _is_final(reply, last) and not _is_final(reply, first)
+            return None if led_up_to_it else first
+    return None
+
+
+def _is_final(reply: str, mark: Mark) -> bool:
+    return bool(_FINAL.pattern.search(reply[max(mark.at - 20, 0) : mark.at]))
+
+
+def _last_mark(reply: str) -> Mark | None:
+    boxes = [box for find in (_last_box, _last_tag, _last_hashes) if (box := find(reply))]
+    if not boxes:
+        return last_cue(reply)
+    box, end = max(boxes, key=lambda found: found[1])
+    later = last_cue(reply[end:])
+    if later and later.text and _overrules(later, box.text):
+        return later._replace(at=end + later.at)
+    return box
+
+
+def _overrules(later: Mark, boxed: str) -> bool:
+    """Say whether a cue after a box gives another answer, and does not just talk about the box."""
+    old, new = canonical(boxed), canonical(later.text)
+    if not old or not new:
+        return bool(new)
+    if is_letter(new):
+        return True
+    if later.kind == "sentence" and (is_letter(old) or is_verdict(later.text)):
+        return is_verdict(boxed) and is_verdict(later.text)
+    was, now = read_quantity(old), read_quantity(new)
+    if now and not now.before:
+        rounded = "." in new and later.kind == "sentence" and (not was or "/" in old)
+        return not rounded and not (was and was.value == now.value and not now.after)
+    if re.search(rf"(?<![\w.]){re.escape(plain(boxed))}(?!\w)", plain(later.text)):
+        return later.kind == "label" and len(new.split()) <= 3
+    if later.kind == "label":
+        return not (now and was and now.value == was.value)
+    return len(new.split()) <= 3 and not (was and re.search("[a-z]{3} ", f"{new} "))
+
+
+def _last_box(reply: str) -> tuple[Mark, int] | None:
+    if "box" not in reply:
+        return None
+    hits = [at for name in (r"\boxed", r"\fbox", r"\framebox") for at in from_the_end(reply, name)]
+    found = None
+    for at in sorted(hits, reverse=True):
+        if not (box := _BOX.match(reply, at)):
+            continue
+        end = box.end() - 1 if box[2] else closing_brace(reply, box.end())
+        if end is None:
+            return found or (Mark("", at, "box"), len(reply))
+        text = box[2] or reply[box.end() : end].strip()
+        if found:  # several boxes in a row are the parts of one answer
+            last, after = found
+            gap = reply[end + 1 : last.at][:100]
+            if not (joint := _BETWEEN_BOXES.pattern.fullmatch(gap)) or text == last.text:
+                break
+            text += f"{' or' if joint['or'] else ','} {last.text}"
+            found = Mark(text if len(text) <= MAX_ANSWER else "", at, "box"), after
+        elif not PLACEHOLDER.fullmatch(text):
+            cue = last_cue(text) if len(text) > len("Ans: ") else None
+            found = Mark(cue.text if cue and cue.text else text, at, "box"), end
+    return found
+
+
+def _last_tag(reply: str) -> tuple[Mark, int] | None:
+    if "<" not in reply and "[/" not in reply:
+        return None
+    folded = lower(reply)
+    hits = [(at, opener) for opener in _TAGS for at in from_the_end(folded, opener)]
+    for at, opener in sorted(hits, reverse=True):
+        start = at + len(opener)
+        end = folded.find(_TAGS[opener], start, start + 20 * MAX_ANSWER)
+        if end < 0:  # a stop sequence may have taken the closing tag
+            if "\n" in reply[start : start + MAX_ANSWER].strip() or len(reply) > start + 100:
+                continue
+            end = len(reply)
+        text = reply[start:end].strip()
+        if not PLACEHOLDER.fullmatch(text):
+            inner = _last_box(text)
+            if (mark := inner[0] if inner else last_cue(text)) and mark.text:
+                return mark._replace(at=at, kind="box"), end
+            return Mark(text if len(text) <= MAX_ANSWER else "", at, "box"), end
+    return None
+
+
+def _last_hashes(reply: str) -> tuple[Mark, int] | None:
+    for at in from_the_end(reply, "####"):
+        if line := _HASHES.match(reply, at, at + MAX_ANSWER):
+            below = reply[line.end() : line.end() + MAX_ANSWER]
+            if not (below.strip() and (line[1].endswith(".") or line[1].isalpha())):  # a heading
+                return Mark(line[1], at, "box"), line.end()
+    return None

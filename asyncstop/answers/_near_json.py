@@ -1,0 +1,159 @@
+"""Find the JSON in a reply, and mend the slips that leave no doubt about what was meant.
+
+A value that was cut short is never completed, and no part of a broken value is taken for the whole.
+Libraries that repair JSON do both, and read the ``\\t`` of ``\\times`` as a tab.
+"""
+
+import re
+from typing import NamedTuple
+
+import msgspec
+
+from asyncstop.answers._reasoning import strip_reasoning
+
+_MAX_TOKENS = 200_000  # in the search through prose, the only step that is not at C speed
+
+# LaTeX commands that start like one of JSON's escapes.
+_COMMANDS = (
+    r"(?:t(?:imes|ext(?:bf|it|rm)?|heta|anh?|au|frac|ilde|riangle|herefore|o)"
+    r"|n(?:eq|abla|otin|mid|leq|geq)|r(?:ight(?:arrow)?|ho|angle|floor|ceil)"
+    r"|b(?:egin|eta|oxed|inom|ar|ig[a-z]*|mod|ullet|oldsymbol|ecause)|f(?:rac|orall|box))(?![a-z])"
+)
+_LATEX = re.compile(rf"\\(?={_COMMANDS})")
+_ESCAPE = re.compile(rf"""(\\(?!{_COMMANDS})(?:["\\/bfnrt]|u[0-9a-fA-F]{{4}}))|\\'|[\\"\0-\x1f]""")
+
+_TEXT = r"""(?:"(?:[^"\\\n]|\\.){0,300}+"?|'[^'\n]{0,300}+'?|“[^”\n]{0,300}+”?)"""
+_OPENER = re.compile(
+    rf"""\{{(?=\s*+{_TEXT}\s*+(?::|$)) | (?<![\w\\^\])}}"'])
+    (?: \{{(?=\s*+(?://|[A-Za-z_]\w*+:|$))
+      | \[(?=[\[\s]{{0,100}}+(?:[-\d\]{{\[]|true|false|null|{_TEXT}\s*+(?:[,\]]|$))) )""",
+    re.VERBOSE,
+)
+_TOKEN = re.compile(
+    r"""(?:\s++|//[^\n]*+|/\*(?s:.){0,1000}?\*/|(?<=\s)\#\ [^\n]*+)*+
+    (?: (?P<quote>["'“]) | (?P<open>[\[{(]) | (?P<close>[\]})])
+      | (?P<word>[\w.+-]++) | (?P<other>.) )""",
+    re.VERBOSE,
+)
+# A quote that is followed by anything else is part of the string.
+_AFTER_STRING = (
+    r"""(?=\s*+(?:$|:|[\]}]\s*+(?:$|[,\]}`<.]|(?<=\s)\S)|//|/\*|["'][\w ]{1,40}+["']\s*+:"""
+    r"""|,\s*+(?:$|["'“\[\]{}\d-]|/[/*]|\#\ |\w++\s*+:|(?i:true|false|null|none)\b)))"""
+)
+_STRING_END = {
+    opener: re.compile(rf"(?:[^\\{closer}]++|\\.|{closer}(?!{_AFTER_STRING}))*+{closer}", re.DOTALL)
+    for opener, closer in ['""', "''", "“”"]
+}
+_LITERALS = {"True": "true", "False": "false", "None": "null"}
+_STRUCTURE = re.compile(r"""[\[\s]*+(?:\{\s*+(?:["'“]|//|$)|["'])""")
+_ENDS_REPLY = re.compile(r"[\s.`*]*+")
+_ALONE = re.compile(r"(?:^|\n|```(?:json)?|(?i:answer|json)(?: is)?\W{0,4})[ `*]*$")
+_INTRODUCED = re.compile(r"(?::|\b(?:is|are))[ `*]*$")
+_FENCED = re.compile(r"```(?:json\b)?\s*+([^`\n]{1,1000}+)\s*+```", re.IGNORECASE)
+
+
+class Document(NamedTuple):
+    """The JSON of a reply.
+
+    Attributes:
+        json: Its strict form, or ``None`` if it is cut short or cannot be mended.
+        before: The prose that comes before it.
+        after: The prose that follows it, or ``None`` if it never ends.
+    """
+
+    json: str | None
+    before: str = ""
+    after: str | None = ""
+
+
+def find_json(text: str) -> Document | None:
+    """Return all of a reply if it is JSON, or else the last outermost object or array in it."""
+    if whole := _whole(text):  # before stripping, as one of its strings may mention <think>
+        return whole
+    reply = strip_reasoning(text)
+    if document := _whole(reply) or _last_value(reply):
+        return document
+    fenced = _FENCED.fullmatch(reply, max(reply.rfind("```", 0, -3), 0))
+    return _whole(fenced[1]) if fenced else None
+
+
+def _whole(text: str) -> Document | None:
+    if not _is_json(text):
+        return None
+    return Document(_ESCAPE.sub(_keep_commands, text) if _LATEX.search(text) else text)
+
+
+def _keep_commands(match: re.Match[str]) -> str:
+    return "\\\\" if match[0] == "\\" else match[0]
+
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _last_value(reply: str) -> Document | None:
+    if reply.startswith("```json") and (whole := _whole(reply[7:].removesuffix("```"))):
+        return whole
+    found: tuple[str | None, int, int] | None = None
+    at, allowance = 0, _MAX_TOKENS
+    while opener := _OPENER.search(reply, at):
+        start = opener.start()
+        tokens, end = _tokens(reply, start, allowance)
+        allowance -= len(tokens)
+        structured = _STRUCTURE.match(reply, start)
+        if end is None:
+            # A value that was cut short overrules any draft before it; a stray bracket does not.
+            if structured or allowance <= 0:
+                return Document(None, reply[:start], None)
+            break
+        mended = "".join(tokens)
+        json = mended if _is_json(mended) else None
+        if structured or (json and (json[0] == "{" or _is_offered(reply, start, end))):
+            found = json, start, end
+        at = end
+    return Document(found[0], reply[: found[1]], reply[found[2] :]) if found else None
+
+
+def _is_offered(reply: str, start: int, end: int) -> bool:
+    """Say whether an array of numbers is given as the answer, and is no citation or interval."""
+    before = reply[max(start - 30, 0) : start]
+    if not _ENDS_REPLY.fullmatch(reply, end):
+        return before.rstrip().endswith(("```", "```json"))
+    several = "," in reply[start:end]
+    return bool(_ALONE.search(before) or (several and _INTRODUCED.search(before)))
+
+
+def _tokens(text: str, at: int, allowance: int) -> tuple[list[str], int | None]:
+    """Return the value at ``at`` as pieces of strict JSON, and its end if it has one."""
+    tokens: list[str] = []
+    depth = 0
+    after_value = False
+    while len(tokens) < allowance and (token := _TOKEN.match(text, at)):
+        kind, at = token.lastgroup, token.end()
+        piece = token[kind or 0]
+        if kind == "quote":
+            if not (string := _STRING_END[piece].match(text, at)):
+                break
+            piece, at = f'"{_ESCAPE.sub(_escaped, string[0][:-1])}"', string.end()
+        elif kind == "word":
+            piece = f'"{piece}"' if text.startswith(":", at) else _LITERALS.get(piece, piece)
+        elif kind == "close" and tokens[-1] == ",":
+            tokens.pop()
+        if after_value and kind in ("quote", "word", "open"):
+            tokens.append("," if "\n" in token[0] or text.startswith(":", at) else " ")
+        tokens.append(piece)
+        after_value = kind in ("quote", "word", "close")
+        depth += (kind == "open") - (kind == "close")  # round ones too, so that [0, 1) closes
+        if not depth:
+            return tokens, at
+    return tokens, None
+
+
+def _escaped(match: re.Match[str]) -> str:
+    if match[1]:
+        return match[1]
+    return "'" if match[0] == "\\'" else msgspec.json.encode(match[0])[1:-1].decode()

@@ -1,0 +1,125 @@
+"""Find the rating in a judge's reply."""
+
+import re
+from fractions import Fraction
+from typing import NamedTuple
+
+from asyncstop.answers._json import decode
+from asyncstop.answers._languages import Phrase
+from asyncstop.answers._marks import find_mark
+from asyncstop.answers._near_json import find_json
+from asyncstop.answers._reasoning import strip_reasoning
+from asyncstop.answers._reply import json_field
+
+_LOOKED_AT = 5000  # characters at each end, as a judge rates before its reasons or after them
+
+_FIGURE = r"[0-9]{1,6}(?:[.,][0-9]{1,6})?"
+_VALUE = (
+    rf"(?P<value>-?{_FIGURE})(?![\d.,]?\d)[*\]]*+"
+    rf"(?: ?分? ?\(?(?:/|<<out_of>>) ?(?P<top>{_FIGURE})(?![\d.,]?\d))?+"
+    r"(?![*\]]* ?(?:[-\u2013+x\u00d7*/=] ?\d|(?:<<or>>|to) \d|%|:\d)|[a-z])"
+)
+_RATING = Phrase(rf"[*\[$ ]*+{_VALUE}")
+_LABELLED = Phrase(
+    r"<<rating>>[*_ ]*+(?:[(\[][^()\[\]\n]{1,30}[)\]][*_ ]*+|out of \d+ ?)?"
+    rf"(?P<joint>[:\uff1a=>]|-(?= )|\n|(?:<<is>>|of)[ :]*+(?:an? )?)?[\s*_\[$]*+{_VALUE}"
+)
+_BRACKETED = Phrase(rf"(?:\[\[ ?|\[RESULT\]:? ?\(?){_VALUE}(?!, ?\d)")
+_SPOKEN = Phrase(
+    rf"<<rates>>(?: [^\W\d]+){{0,5}}?:? [*\[]*+{_VALUE}"
+    r"(?(top)|(?= ?(?:[.,;!\n]|$|stars?|points?|on a|for|分)))"
+)
+_ALONE = Phrase(rf"(?m:^)[*# ]*+{_VALUE}(?(top)|(?!))")
+_STARS = re.compile("(?:⭐\ufe0f?|★){1,10}☆{0,9}")
+_HEADS_LINE = Phrase(r"(?:^|[\n.!。])[^\w\n]*(?:(?:my|the) )?(?:<<final>> ?){0,2}$")
+_OVERALL = Phrase(r"<<final>>(?: \w+)?[ *_]*$")
+_NOT_ITS_OWN = Phrase(
+    r"(?:<<supposing>>|\bnot\b|n't|\b(?:maximum|perfect|full|confidence)\b)[^.,\n]{0,30}$"
+)
+_FIELD = Phrase(r"(?:<<final>> ?)?<<rating>>|<<final>>")
+
+
+class Rating(NamedTuple):
+    """A number, and the top of its scale if that was written."""
+
+    value: Fraction
+    top: Fraction | None
+
+
+def read_rating(text: str) -> Rating | None:
+    """Return the rating that ``text`` starts with, such as ``8/10``, if it names its scale."""
+    match = _RATING.pattern.match(re.sub(r"^\\frac\{(.*?)\}\{(.*?)\}", r"\1/\2", text))
+    return _rating(match) if match and match["top"] else None
+
+
+def find_rating(text: str, *, anywhere: bool) -> Rating | None:
+    """Return a reply's overall rating, unless it goes on to mark an answer.
+
+    Args:
+        anywhere: Also read a rating in the middle of a sentence, which in a reply that has another
+            number as its answer may be only a step, as in "her score is 80".
+    """
+    if "{" in text and (document := find_json(text)) and document.json:
+        try:
+            field = json_field(decode(document.json), _FIELD)
+        except ValueError:
+            return None
+        if field is not ... or not (document.before.strip("`json \n") or document.after):
+            match = _RATING.pattern.match(str(field)[:100])
+            return _rating(match) if match and anywhere else None
+    reply = strip_reasoning(text)
+    if len(reply) > 2 * _LOOKED_AT:
+        reply = f"{reply[:_LOOKED_AT].rpartition(' ')[0]}\n{reply[-_LOOKED_AT:]}"
+    mark = find_mark(reply)
+    after = (
+        mark.at if mark and mark.text and mark.kind != "sentence" and not _quotes(mark.text) else 0
+    )
+    if chosen := _headline(reply, after):
+        return _rating(chosen)
+    return _in_passing(reply[after:]) if anywhere else None
+
+
+def _quotes(answer: str) -> bool:
+    """Say whether a marked answer has no number, and so cannot be the rating."""
+    return not re.search(r"\d", answer)
+
+
+def _headline(reply: str, start: int) -> re.Match[str] | None:
+    """Return the last rating that stands out: in double brackets, or labelled on its own line."""
+    if bracketed := list(_BRACKETED.pattern.finditer(reply, start)):
+        return bracketed[-1]
+    labelled = [
+        match
+        for match in _LABELLED.pattern.finditer(reply, start)
+        if (match["joint"] or "")[:1] in tuple(":\uff1a=>-\n")
+        and _HEADS_LINE.pattern.search(_before(match))
+    ]
+    overall = [match for match in labelled if _OVERALL.pattern.search(_before(match))]
+    return (overall or labelled)[-1] if labelled else None
+
+
+def _in_passing(reply: str) -> Rating | None:
+    """Return the overall rating, or the only one. Ratings that differ by criterion are none."""
+    for phrase in (_LABELLED, _SPOKEN, _ALONE):
+        found = [
+            m for m in phrase.pattern.finditer(reply) if not _NOT_ITS_OWN.pattern.search(_before(m))
+        ]
+        if overall := [match for match in found if _OVERALL.pattern.search(_before(match))]:
+            return _rating(overall[-1])
+        if len({_rating(match).value for match in found}) == 1:
+            return _rating(found[-1])
+    if len(stars := _STARS.findall(reply)) == 1:
+        filled, empty = len(re.findall("[⭐★]", stars[0])), stars[0].count("☆")
+        return Rating(Fraction(filled), Fraction(filled + empty) if empty else None)
+    return None
+
+
+def _before(match: re.Match[str]) -> str:
+    return match.string[max(match.start() - 60, 0) : match.start()]
+
+
+def _rating(match: re.Match[str]) -> Rating:
+    value, top = (
+        match[name] and Fraction(match[name].replace(",", ".")) for name in ("value", "top")
+    )
+    return Rating(Fraction(value), top or None)

@@ -1,0 +1,36 @@
+"""Remove a model's reasoning, and the tokens of its chat template, from a reply."""
+
+import re
+from itertools import takewhile
+
+_TAGS = ("think", "thinking", "thought", "reasoning", "scratchpad", "seed:think", "mm:think")
+_BLOCKS = [
+    *((f"<{name}>", f"</{name}>") for tag in _TAGS for name in (tag, tag.upper(), tag.title())),
+    ("[THINK]", "[/THINK]"),
+    ("◁think▷", "◁/think▷"),
+    ("<|channel>thought", "<channel|>"),
+    ("<|channel|>analysis", "<|channel|>final<|message|>"),
+    ("<|begin_of_thought|>", "<|end_of_thought|>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+]
+_ANY_TAG = re.compile(r"<[/|A-Za-z]|\[/?THINK|◁")
+_TEMPLATE_TOKEN = re.compile(
+    r"<\|(?:im_end|end|return|eot_id|endoftext|(?:begin|end)_of_solution|(?:START|END)_RESPONSE)\|>"
+    r"|<end_of_turn>|</s>\s*+$"
+)
+
+
+def strip_reasoning(text: str) -> str:
+    """Return a reply without its ``<think>`` blocks, or the like in other models' markers, trimmed.
+
+    Everything before a closing tag with no opener is reasoning, as a chat template may have put the
+    opener in the prompt. So is everything after an opening tag that is never closed.
+    """
+    if not _ANY_TAG.search(text):
+        return text.strip()
+    for opener, closer in _BLOCKS:
+        if opener in text or closer in text:
+            *closed, last = text.split(closer)
+            blocks = takewhile(lambda block: opener in block, reversed(closed))  # noqa: B023
+            text = "\n".join(part.partition(opener)[0] for part in reversed([last, *blocks]))
+    return _TEMPLATE_TOKEN.sub("", text).strip()

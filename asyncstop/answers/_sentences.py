@@ -1,0 +1,112 @@
+"""Find where an answer that starts in the middle of a reply ends."""
+
+import re
+
+from asyncstop.answers._languages import Phrase
+
+MAX_ANSWER = 1000
+"""The longest answer, in characters. A longer one is unreadable, never cut to fit."""
+
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_STOP = re.compile(r"(?<!\.)(?<!\\right)(?:\.|(?<=[^\W\d]{2})!)[*_\"”]*(?=\s+\S)|[。\uff01]")
+_LAST_WORD = re.compile(r"[^\s(*]{0,30}$")
+_ABBREVIATION = Phrase(r"<<abbreviation>>|[^\W\d](?:\.[^\W\d])*")
+_NEW_SENTENCE = Phrase(r"\W*<<sentence_start>>(?:\W*$|[,:']| (?-i:(?![A-Z][a-z])))")
+_MONTH_OR_NAME = re.compile(r"[^\W\d]+(?: \d{4}| [A-Z]|,)")
+
+_PAIRS = {
+    "(": ")",
+    "[": "]",
+    "{": "}",
+    "「": "」",
+    "『": "』",
+    "“": "”",
+    "«": "»",
+    "\uff08": "\uff09",
+}
+_PAIRS |= {"„": "“", "\u2018": "\u2019"}
+_QUOTE = re.compile(r"""(?<![\w\\])["'`$](?=[^\s\d])""")
+_THIS_SENTENCE = re.compile(r"(?s:.*)(?:\n|[.!?] |。)")
+
+
+def last_line(reply: str) -> str:
+    """Return the last line, or ``""`` if it is too long to be an answer."""
+    line = reply[reply.rfind("\n") + 1 :]
+    return line.strip() if len(line) <= MAX_ANSWER else ""
+
+
+def closing_brace(text: str, start: int) -> int | None:
+    """Return the index of the brace that closes the group whose content begins at ``start``."""
+    depth = 1
+    for token in _BRACE.finditer(text, start, start + MAX_ANSWER + 1):
+        depth += (token[0] == "{") - (token[0] == "}")
+        if not depth:
+            return token.start()
+    return None
+
+
+def first_sentence(line: str) -> str:
+    """Return a line up to the first stop that is known to end a sentence.
+
+    The stops of ``Prof. Smith``, ``3. Oktober`` and ``Yahoo! Mail`` do not. One that may be either
+    is kept, since cutting there could make two answers alike.
+    """
+    for stop in _STOP.finditer(line):
+        before = _LAST_WORD.search(line, max(stop.start() - 30, 0), stop.start())
+        after = line[stop.end() : stop.end() + 100].lstrip()
+        if not stop[0][0].isascii() or _ends_sentence(before[0] if before else "", after):
+            return line[: stop.end()]
+    return line
+
+
+def _ends_sentence(word: str, after: str) -> bool:
+    if not word[-1:].isalnum():  # a bracket, or the end of a formula or of emphasis
+        return True
+    if _ABBREVIATION.pattern.fullmatch(word):
+        return False
+    if _NEW_SENTENCE.pattern.match(after):
+        return True
+    following = after.split()
+    if len(following) < 4 or sum(each.islower() for each in following[:6]) < 2:
+        return len(following) > 2 and word[-1].isdigit() and "=" in after
+    if word[-1].isdigit():
+        return not (len(word) <= 2 and _MONTH_OR_NAME.match(after))
+    return len(word) > 4 or (after[0].isupper() and word.lower() in {word, "yes", "no", "true"})
+
+
+def inside_wrappers(before: str, line: str) -> str:
+    r"""Return ``line`` up to where a bracket or quote that opened in ``before`` closes.
+
+    So ``(Answer: 12)`` gives ``12``. One that closes at once, as in ``\textbf{Answer:} 12``,
+    held only the cue.
+    """
+    if sentence := _THIS_SENTENCE.match(before):
+        before = before[sentence.end() :]
+    unclosed = [
+        (before.rfind(opener), opener, closer)
+        for opener, closer in _PAIRS.items()
+        if opener in before and before.count(opener) > before.count(closer)
+    ]
+    unclosed += [
+        (quote.start(), "", quote[0])
+        for quote in _QUOTE.finditer(before)
+        if quote[0] not in before[quote.end() :]
+    ]
+    for _, opener, closer in sorted(unclosed, reverse=True):
+        if (end := _unmatched(line, opener, closer)) is not None:
+            inside = line[:end].removesuffix("\\")
+            line = inside if inside.strip(" *_") else line[end + 1 :]
+    return line
+
+
+def _unmatched(line: str, opener: str, closer: str) -> int | None:
+    depth = 0
+    for at, character in enumerate(line):
+        if character == opener:
+            depth += 1
+        elif character == closer:
+            apostrophe = closer in "'\u2019" and line[at + 1 : at + 2].isalpha()
+            if not (depth or apostrophe or line[at - 1 : at + 1] == r"\$"):
+                return at
+            depth = max(depth - 1, 0)
+    return None

@@ -1,0 +1,82 @@
+"""Decide which canonical answers share a tally.
+
+A bare ``7`` may join ``7 cm`` or ``7 km``, but those two never join each other. So sameness is not
+transitive, and an answer joins a group only if it agrees with every member.
+"""
+
+import re
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from asyncstop.answers._canonical import MATHS, WORD, formula_and_unit
+from asyncstop.answers._group import Group
+from asyncstop.answers._numbers import write_number
+from asyncstop.answers._options import letter_and_name, several_letters
+from asyncstop.answers._quantities import read_quantity
+from asyncstop.answers._units import agree
+
+_INTEGER = re.compile(r"-?[1-9][0-9]*")
+_ARTICLE = re.compile(r"^(?:the|an?) (?=\w\w)(?!and\b|or\b)")
+_ARITHMETIC = re.compile(r"[\d(-]")
+_JSON = ('{"', "[{", '["')
+_SYMBOL = re.compile(r"(?![Nn][Oo]|[Jj]a|[Ss]i|O[Kk])[A-Za-z]{2}|[K-Zk-z]")
+
+
+class Described(NamedTuple):
+    """The key of an answer that has words around its value, such as a unit."""
+
+    value: str
+    before: str
+    after: str
+
+
+def key_of(answer: Any) -> Hashable:
+    """Return what is counted for a canonical answer."""
+    if not isinstance(answer, str):  # as a recording may hold
+        answer = str(answer)
+    if _INTEGER.fullmatch(answer) or answer.startswith(_JSON):
+        return answer  # type: ignore[no-any-return]
+    if len(answer) == 1 and answer.isascii():
+        return fold(answer)
+    if quantity := read_quantity(answer):
+        value = " ".join([write_number(quantity.value), *quantity.qualifiers])
+        after = f"{quantity.currency} {quantity.after}".strip()
+        return Described(value, quantity.before, after) if quantity.before or after else value
+    if letters := several_letters(answer):
+        return letters
+    if named := letter_and_name(answer):
+        return Described(named[0].lower(), named[1].casefold(), "")
+    formula, unit = formula_and_unit(answer)
+    return Described(formula, "", unit) if unit else fold(answer)
+
+
+def fold(answer: str) -> str:
+    """Return words without their case or a leading article. Variables and symbols keep theirs."""
+    formula = MATHS.search(answer) or _ARITHMETIC.search(answer)
+    if _SYMBOL.fullmatch(answer) or (formula and not WORD.search(answer)):
+        return answer  # R and r are different variables, and Co is not CO
+    return _ARTICLE.sub("", answer.casefold())
+
+
+def value_of(key: Any) -> Any:
+    """Return a key without the words around its value."""
+    return key.value if isinstance(key, Described) else key
+
+
+def descriptions_agree(first: Any, second: Any) -> bool:
+    """Say whether nothing that two keys say about their values tells them apart."""
+    if not (isinstance(first, Described) and isinstance(second, Described)):
+        return True
+    if first[1:] == second[1:]:
+        return True
+    return not first.value.isalpha() and agree(first[1:], second[1:])
+
+
+def same(first: Any, second: Any) -> bool:
+    """Say whether two keys may share a tally."""
+    return value_of(first) == value_of(second) and descriptions_agree(first, second)
+
+
+def group_for(key: Any, groups: Sequence[Group]) -> Group | None:
+    """Return the first group with whose every member ``key`` agrees."""
+    return next((g for g in groups if all(same(member, key) for member in g.members)), None)

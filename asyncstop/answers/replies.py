@@ -1,0 +1,12 @@
+"""What other parts of the package need to know about a reply, short of its answer."""
+
+from asyncstop.answers._reasoning import strip_reasoning
+from asyncstop.answers._reply import final_segment, is_refusal
+from asyncstop.answers._sentences import last_line
+
+__all__ = ["closing_words", "is_refusal"]
+
+
+def closing_words(text: str) -> str:
+    """Return the answer that a reply marks, or else its last line."""
+    return final_segment(text) or last_line(strip_reasoning(text))
