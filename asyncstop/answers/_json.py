@@ -51,6 +51,11 @@ class JSON(Generic[T]):
             return f"{request}."
         return f"{request} that fits this JSON Schema: {_schema(self.type)}"
 
+    @property
+    def schema(self) -> dict[str, Any]:
+        """The JSON Schema of ``type``, as a new dict. Without a type it is empty."""
+        return {} if self.type is None else msgspec.json.decode(_schema(self.type), type=dict)
+
     def __call__(self, text: str) -> T | None:
         """Return the decoded answer in ``text``, or ``None``."""
         try:

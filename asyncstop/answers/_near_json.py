@@ -30,7 +30,7 @@ _OPENER = re.compile(
     re.VERBOSE,
 )
 _TOKEN = re.compile(
-    r"""(?:\s++|//[^\n]*+|/\*(?s:.){0,1000}?\*/|(?<=\s)\#\ [^\n]*+)*+
+    r"""(?:\s++|//[^\n]*+|/\*[^*]*+\*/|(?<=\s)\#\ [^\n]*+)*+
     (?: (?P<quote>["'“]) | (?P<open>[\[{(]) | (?P<close>[\]})])
       | (?P<word>[\w.+-]++) | (?P<other>.) )""",
     re.VERBOSE,
@@ -59,11 +59,13 @@ class Document(NamedTuple):
         json: Its strict form, or ``None`` if it is cut short or cannot be mended.
         before: The prose that comes before it.
         after: The prose that follows it, or ``None`` if it never ends.
+        earlier: The strict form of each value that came before it.
     """
 
     json: str | None
     before: str = ""
     after: str | None = ""
+    earlier: tuple[str | None, ...] = ()
 
 
 def find_json(text: str) -> Document | None:
@@ -98,7 +100,8 @@ def _is_json(text: str) -> bool:
 def _last_value(reply: str) -> Document | None:
     if reply.startswith("```json") and (whole := _whole(reply[7:].removesuffix("```"))):
         return whole
-    found: tuple[str | None, int, int] | None = None
+    values: list[str | None] = []
+    span = 0, 0
     at, allowance = 0, _MAX_TOKENS
     while opener := _OPENER.search(reply, at):
         start = opener.start()
@@ -113,9 +116,12 @@ def _last_value(reply: str) -> Document | None:
         mended = "".join(tokens)
         json = mended if _is_json(mended) else None
         if structured or (json and (json[0] == "{" or _is_offered(reply, start, end))):
-            found = json, start, end
+            values.append(json)
+            span = start, end
         at = end
-    return Document(found[0], reply[: found[1]], reply[found[2] :]) if found else None
+    if not values:
+        return None
+    return Document(values[-1], reply[: span[0]], reply[span[1] :], tuple(values[:-1]))
 
 
 def _is_offered(reply: str, start: int, end: int) -> bool:

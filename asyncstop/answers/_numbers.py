@@ -25,7 +25,7 @@ _NUMBER = re.compile(
 _WITH_POINT = re.compile(rf"{_DECIMAL}|[1-9]\d?(?:,\d\d)+,\d{{3}}(?:\.\d+)?")
 _WITH_COMMA = re.compile(r"(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?")
 _MEASURED = re.compile(r" ?(?:[%€°]|[^\W\d]{2})| [mgsl]\b")
-_SCALE_WORD = re.compile(rf" ?(?:[{UNSPACED}]|[^\W\d]+(?:\.(?= ))?)")
+_SCALE_WORD = Phrase(rf" ?(?:[{UNSPACED}]|[^\W\d]+(?:\.(?= ))?)")
 _NOT_SCALE = Phrase(r" ?<<not_scale>>")
 _NEXT_PART = re.compile(r" ?(零?)(\d{1,4})(?![\d.,/])")
 _HAN_NUMBER = re.compile("(?:[一二两三四五六七八九]|十|零$)[零一二两三四五六七八九十百千万亿]*")
@@ -146,7 +146,9 @@ def _scaled(
 ) -> tuple[Fraction, int] | None:
     """Apply the scale words after a number, as in ``5 mil millones`` or ``1億2000万``."""
     parts = [(value, 1)]  # each with the largest scale word in it
-    while (word := _SCALE_WORD.match(text, end)) and not _NOT_SCALE.pattern.match(text, end):
+    while (word := _SCALE_WORD.pattern.match(text, end)) and not _NOT_SCALE.pattern.match(
+        text, end
+    ):
         name = word[0].strip(" .").lower()
         if name not in _scales("en"):
             break
@@ -159,7 +161,7 @@ def _scaled(
         parts.append((smaller * scale, scale))
         end = word.end()
         if (following := _NEXT_PART.match(text, end)) and int(following[2]) < scale:
-            last = not _SCALE_WORD.match(text, following.end())
+            last = not _SCALE_WORD.pattern.match(text, following.end())
             if last and len(following[2]) == 1 and scale > 10 and not following[1]:
                 return None  # 3万5 is said for 35,000
             parts.append((Fraction(following[2]), 1))

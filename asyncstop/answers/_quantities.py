@@ -24,7 +24,7 @@ _SIGN_AND_CURRENCY = re.compile(
 _MONEY_SCALE = re.compile(r" ?(k|K|[mM]|MM|[bB]|T)\b")
 _MONEY_SCALES = {"k": 10**3, "m": 10**6, "mm": 10**6, "b": 10**9, "t": 10**12}
 _EXPONENT = r"(?:\^\{?-?[1-4]\}?|(?<=m)[23]\b)"
-_AFTER = re.compile(
+_AFTER = Phrase(
     rf"""(?: \ ?(?:[%‰¢€£$¥₽°Ω]|{SYMBOL}(?![A-Za-z])|[gL]\b|[{UNSPACED}\u0430-\u044f])
            | \ [mgshlNJWVKACF]\b | \ [^\W\da-zA-Z]  # a symbol that could be a variable if joined on
            | \ ?/\ ?(?:[^\W\d]{{2}}|h\b)  # a rate
@@ -86,7 +86,7 @@ def read_quantity(text: str, writing: Writing | None = None) -> Quantity | None:
     before, after = text[: head.start()], text[end:]
     if head[0].startswith(" "):
         before += " "
-    if after and (not _AFTER.fullmatch(after) or _NAME.match(after)):
+    if after and (not _AFTER.pattern.fullmatch(after) or _NAME.match(after)):
         return None
     if before and not _introduces(before, described=bool(currency or after)):
         return None

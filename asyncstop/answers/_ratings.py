@@ -4,12 +4,11 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-from asyncstop.answers._json import decode
 from asyncstop.answers._languages import Phrase
 from asyncstop.answers._marks import find_mark
 from asyncstop.answers._near_json import find_json
 from asyncstop.answers._reasoning import strip_reasoning
-from asyncstop.answers._reply import json_field
+from asyncstop.answers._reply import data_in, json_field
 
 _LOOKED_AT = 5000  # characters at each end, as a judge rates before its reasons or after them
 
@@ -60,10 +59,7 @@ def find_rating(text: str, *, anywhere: bool) -> Rating | None:
             number as its answer may be only a step, as in "her score is 80".
     """
     if "{" in text and (document := find_json(text)) and document.json:
-        try:
-            field = json_field(decode(document.json), _FIELD)
-        except ValueError:
-            return None
+        field = json_field(data_in(document.json), _FIELD)
         if field is not ... or not (document.before.strip("`json \n") or document.after):
             match = _RATING.pattern.match(str(field)[:100])
             return _rating(match) if match and anywhere else None

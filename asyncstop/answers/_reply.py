@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from asyncstop.answers._json import decode
@@ -16,7 +17,7 @@ from asyncstop.answers._writing import Writing
 _MAX_BARE_CHARACTERS = 120
 _MAX_BARE_WORDS = 8
 
-_WORD = re.compile(rf"[{UNSPACED}]{{1,2}}|[^\W{UNSPACED}]+")
+_WORD = Phrase(rf"[{UNSPACED}]{{1,2}}|[^\W{UNSPACED}]+")
 _LETTERS = re.compile(r"[^\W\d_]{2}")
 _VALUE_FIRST = re.compile(r"[*$ ]*+(?:\([A-Z]\)|[A-HJ]\b[,.)]|-?\d)")
 _REFUSAL = Phrase("<<refusal>>")
@@ -28,6 +29,7 @@ _MAY_HAVE_JSON = re.compile(r"""\{\s*+(?:["'“]|[A-Za-z_]\w*+:)|\[\s*+\"""")
 _ONLY_WRAPPING = re.compile(
     r"(?:\s++|```(?:json)?|</?\w++>|\[TOOL_CALLS\]|<\|\w++\|>|\.)*+", re.IGNORECASE
 )
+_ANSWER_FIELD = Phrase(r"(?:(?:final|correct) ?)?<<answer>>(?: final\w?)?")
 _ERROR_FIELDS = {"error", "type", "code", "status", "message"}
 _ARGUMENTS = ("arguments", "parameters", "input", "args")
 
@@ -81,6 +83,14 @@ def _only_declines(segment: str) -> bool:
     return not _VALUE_FIRST.match(segment) and is_refusal(segment)
 
 
+def data_in(document: str | None) -> Any:
+    """Return strict JSON as plain data, or ``...`` if there is none that can be used."""
+    try:
+        return decode(document) if document else ...
+    except ValueError:
+        return ...
+
+
 def json_field(value: Any, names: Phrase) -> Any:
     """Return the top-level field of an object that has one of ``names``, or else ``...``."""
     if isinstance(value, dict):
@@ -115,17 +125,11 @@ def _stated(text: str, *, bare: bool) -> Statement | Unread:
     )
 
 
-_ANSWER_FIELD = Phrase(r"(?:(?:final|correct) ?)?<<answer>>(?: final\w?)?")
-
-
 def _in_json(document: Document, reply: str, *, bare: bool) -> Statement | Unread | None:
     """Return what a reply's JSON says, or ``None`` if its prose is to be read instead."""
     writing = Writing(reply)
     alone = _ONLY_WRAPPING.fullmatch(document.before + (document.after or ""))
-    try:
-        value = decode(document.json) if document.json else ...
-    except ValueError:
-        value = ...
+    value = data_in(document.json)
     if document.after and (later := find_mark(document.after)) and later.text:
         return Statement(later.text, Writing(reply, later.language))
     if value is ...:
@@ -133,7 +137,7 @@ def _in_json(document: Document, reply: str, *, bare: bool) -> Statement | Unrea
             Unread("the JSON is cut short or malformed") if alone or '"answer"' in reply else None
         )
     if _is_call(value):
-        return Statement(_written([*_calls_in(document.before), value]), writing, is_data=True)
+        return Statement(_written([*_calls_in(document.earlier), value]), writing, is_data=True)
     if (field := json_field(value, _ANSWER_FIELD)) is not ...:
         return _from_field(field, writing)
     if alone and isinstance(value, dict) and value.get("error") and value.keys() <= _ERROR_FIELDS:
@@ -169,19 +173,9 @@ def _is_call(value: Any) -> bool:
     )
 
 
-def _calls_in(text: str) -> list[Any]:
+def _calls_in(documents: Sequence[str | None]) -> list[Any]:
     """Return the calls that come before the last one, as with several ``<tool_call>`` blocks."""
-    calls: list[Any] = []
-    while len(calls) < 100 and (document := find_json(text[-100_000:])) and document.json:
-        try:
-            value = decode(document.json)
-        except ValueError:
-            break
-        if not _is_call(value):
-            break
-        calls.insert(0, value)
-        text = document.before
-    return calls
+    return [value for value in map(data_in, documents) if _is_call(value)]
 
 
 def _written(values: list[Any]) -> str:
@@ -197,7 +191,7 @@ def _is_bare(reply: str) -> bool:
     if "\n" in reply and not reply.startswith((r"\[", "$$", "```")):
         return False
     text = plain(reply)
-    if len(_WORD.findall(text)) > _MAX_BARE_WORDS or _NO_BARE_ANSWER.pattern.search(text):
+    if len(_WORD.pattern.findall(text)) > _MAX_BARE_WORDS or _NO_BARE_ANSWER.pattern.search(text):
         return False
     return not _BROKEN_OFF.pattern.search(
         reply.rstrip(".…") if reply.endswith(("...", "…")) else reply

@@ -13,7 +13,7 @@ from typing import Any
 from asyncstop.answers._languages import CODES, UNSPACED, Phrase, table
 from asyncstop.answers._quantities import qualifiers
 
-_TOKEN = re.compile(rf"[{UNSPACED}]|[A-Z]*\$|[^\W\d{UNSPACED}]+(?:-?\d)?|[^\w\s.,'()-]")
+_TOKEN = Phrase(rf"[{UNSPACED}]|[A-Z]*\$|[^\W\d{UNSPACED}]+(?:-?\d)?|[^\w\s.,'()-]", re.NOFLAG)
 _PER = Phrase("/|<<per>>")
 _NEUTRAL = Phrase("<<neutral>>|<<per>>|/")
 _LONGEST_NAME = 6
@@ -33,11 +33,6 @@ def agree(first: tuple[str, str], second: tuple[str, str]) -> bool:
     return unit == other_unit and all(word in remaining for word in shorter)
 
 
-def unit_named(words: str) -> str | None:
-    """Return CLDR's name for the unit that ``words`` start with, such as ``kilometer``."""
-    return _unit(_tokens(words))[0] or None
-
-
 @lru_cache(maxsize=1024)
 def _meaning(before: str, after: str) -> tuple[str, tuple[str, ...]]:
     unit, rest = _unit(_tokens(after))
@@ -47,7 +42,7 @@ def _meaning(before: str, after: str) -> tuple[str, tuple[str, ...]]:
 
 def _tokens(text: str) -> list[str]:
     text = re.sub(r"[\^{}·]|\\cdot", lambda mark: "" if mark[0] in "^{}" else " ", text)
-    return _TOKEN.findall(unicodedata.normalize("NFKC", text))
+    return _TOKEN.pattern.findall(unicodedata.normalize("NFKC", text))
 
 
 def _stem(word: str) -> str:

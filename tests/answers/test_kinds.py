@@ -29,7 +29,7 @@ APART = r"""
 $5 | €5 | £5 | ¥5 | 5 cents | C$5 | A$5 | 5 CHF | R$ 5 | $5k | $5M | $5 billion | -$5
 $9 per hour | $9 per day | $9/week | $9 a month
 30°C | 30°F | 30 K | -30°C | 30 degrees below zero
-7 apples | 7 oranges | 7 cm | 7 boys | 7 girls
+7个 | 7米 | 7개 | 7 apples | 7 oranges | 7 cm | 7 boys | 7 girls
 3 Stunden | 3 Minuten | 3 Tage | 3 часа ночи | 3 дня | 3公里 | 3米 | 3キロ | 3초 | 3 semanas
 $200 | $200 loss | $200 (a deficit) | 200 million | 200 BC | at least $200 | under $200 | $200 or more
 $200 (profit) | $200 (loss) | a loss of $300

@@ -57,17 +57,17 @@ def _any_of(field: str) -> str:
 class Phrase:
     """A pattern in which ``<<field>>`` stands for any entry of that field, in any language.
 
-    It ignores letter case, and is compiled when first used.
+    It is compiled when first used, which keeps importing the package quick.
     """
 
-    def __init__(self, template: str) -> None:
-        self._template = template
+    def __init__(self, template: str, flags: int = re.IGNORECASE) -> None:
+        self._template, self._flags = template, flags
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
         """The compiled pattern."""
         source = re.sub(r"<<(\w+)>>", lambda field: _any_of(field[1]), self._template)
-        return re.compile(source, re.IGNORECASE)
+        return re.compile(source, self._flags)
 
 
 def guess_language(text: str) -> str | None:
