@@ -36,6 +36,7 @@ _NAME = re.compile(
     r"(?:[A-Za-z]{1,3}|\\[A-Za-z]+(?: [A-Z]{1,3})?)(?:_\w|_\{\w+\})?(?:\((?:\d+|[A-Z])\))?"
 )
 _SUM_OF_VARIABLES = re.compile(r"[a-z](?: ?\+ ?[a-z])+")
+_EQUALS = re.compile(r"=(?![^(){}]{0,100}+[)}])")  # not that of P(X = 3)
 _TIMES = re.compile(r"(?<=\d) x (?=\$?\d)")
 _SPACE = re.compile(r"(\\[A-Za-z]+ (?=[A-Za-z])|(?<=\d) (?=\d)|(?:\bor|\bto|'m) | (?=or\b|to\b))| ")
 _FORMULA_WITH_UNIT = re.compile(
@@ -117,7 +118,7 @@ def _result(text: str) -> str:
     exact, _, rounded = (side.strip() for side in text.partition(r"\approx"))
     if rounded:
         text = rounded if _NAME.fullmatch(exact) else exact
-    *steps, last = (side.strip() for side in _TIMES.sub("*", text).split("="))
+    *steps, last = (side.strip() for side in _EQUALS.split(_TIMES.sub("*", text)))
     if (
         not steps
         or not last
