@@ -60,7 +60,7 @@ class FinalAnswer:
         return _tally.same(first, candidate)
 
     def assign(self, key: Any, groups: Sequence[Group]) -> Group | None:
-        """Return the first group with whose every member a new key is `equal`."""
+        """Return the group with most votes among those whose every member is `equal` to a key."""
         return _tally.group_for(key, groups)
 
 

@@ -54,7 +54,6 @@ _REWRITES = [
         (r"\{,\}", ","),
         (r"(?<=\d) ?\\mu ?(?=[gmsLlF]\b)", " μ"),
         (r"(?<=[\d ])(k?) ?\\Omega", r" \1Ω"),
-        (r"\\([lgn])eq?(?![a-z])", r"\\\1e "),
         (r"\^ ?(?:\\circ|\{\\circ\})|\\degree", "°"),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\frac ?(\d)", r"\\frac{\1}"),

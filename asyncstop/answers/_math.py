@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from asyncstop.answers._final import FinalAnswer
 from asyncstop.answers._group import Group
-from asyncstop.answers._tally import descriptions_agree, key_of, value_of
+from asyncstop.answers._tally import descriptions_agree, key_of, likeliest, value_of
 
 _NUMBER = re.compile(r"-?[\d.]+(?:/\d+)?")
 _FUNCTION = re.compile(
@@ -95,12 +95,15 @@ class Math:
         )
 
     async def assign(self, key: Any, groups: Sequence[Group]) -> Group | None:
-        """Return the first group that has the value of ``key``, and no member with another unit."""
+        """Return the likeliest group that has the value of ``key`` and no other unit."""
+        fitting: list[Group] = []
         for group in groups:
+            if fitting and group.votes < fitting[0].votes:
+                break
             fits = all(descriptions_agree(member, key) for member in group.members)
             if fits and await self.equal(group.members[0], key):
-                return group
-        return None
+                fitting.append(group)
+        return likeliest(fitting)
 
 
 def _is_mathematics(value: str) -> bool:

@@ -54,7 +54,8 @@ def fold(answer: str) -> str:
     """Return words without their case or a leading article. Variables and symbols keep theirs."""
     formula = MATHS.search(answer) or _ARITHMETIC.search(answer)
     if _SYMBOL.fullmatch(answer) or (formula and not WORD.search(answer)):
-        return answer  # R and r are different variables, and Co is not CO
+        # R and r are different variables, and Co is not CO.
+        return re.sub(r"(\\[lgn]e)q(?![a-z])", r"\1", answer)
     return _ARTICLE.sub("", answer.casefold())
 
 
@@ -78,5 +79,14 @@ def same(first: Any, second: Any) -> bool:
 
 
 def group_for(key: Any, groups: Sequence[Group]) -> Group | None:
-    """Return the first group with whose every member ``key`` agrees."""
-    return next((g for g in groups if all(same(member, key) for member in g.members)), None)
+    """Return the `likeliest` of the groups with whose every member ``key`` agrees."""
+    return likeliest([g for g in groups if all(same(member, key) for member in g.members)])
+
+
+def likeliest(fitting: Sequence[Group]) -> Group | None:
+    """Return the first of the groups that a key fits, unless the second has as many votes.
+
+    After one ``7 cm`` and one ``7 km``, a bare ``7`` is no evidence for either.
+    """
+    tied = len(fitting) > 1 and fitting[0].votes == fitting[1].votes
+    return fitting[0] if fitting and not tied else None

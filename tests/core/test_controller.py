@@ -310,7 +310,7 @@ def test_a_trace_awaiting_its_key_is_cancelled():
 
 
 @pytest.mark.parametrize("abstain", [False, True])
-@pytest.mark.parametrize("answers", [["Paris", "PARIS"], ["7 apples"], ["7", "7 apples", "7"]])
+@pytest.mark.parametrize("answers", [["Paris", "PARIS"], ["7 apples"], ["7", "7.0"]])
 def test_a_straggler_is_not_waited_for_on_account_of_wording(answers, abstain):
     """The tally that wins is the reference's, in the words of its first finished trace."""
     result = run([FOREVER, *says(answers * 39)], abstain=abstain)
