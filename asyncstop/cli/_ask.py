@@ -12,7 +12,7 @@ from asyncstop.cli._calibrated import calibrated, calibration_option
 from asyncstop.cli._options import endpoint_options, strategy_options
 from asyncstop.cli._view import show_lines, show_live
 from asyncstop.records import as_data
-from asyncstop.strategies import Endpoint, Strategy
+from asyncstop.strategies import Endpoint, Strategy, resolved
 
 _WORKED_EXAMPLES = {
     "A ferry has 4 decks with 25 seats on each. 37 seats are taken. How many are free?": (
@@ -52,6 +52,13 @@ def _for_the_default_model(strategy: Strategy, options: tuple[str, ...]) -> Stra
     return msgspec.structs.replace(strategy, preamble=tuple(preamble), sampling=sampling)
 
 
+def _budget(strategy: Strategy) -> int | None:
+    """The most traces that the run may start, if it is nothing but a vote."""
+    if strategy.strategy not in ("vote", "majority"):
+        return None
+    return int(resolved(strategy).arguments()["max_traces"])
+
+
 async def _ask(
     question: str,
     options: tuple[str, ...],
@@ -75,6 +82,6 @@ async def _ask(
         if as_json:
             click.echo(json.dumps(as_data(await run.result())))
         elif console.is_terminal:
-            await show_live(run, console)
+            await show_live(run, console, _budget(strategy))
         else:
-            await show_lines(run)
+            await show_lines(run, _budget(strategy))

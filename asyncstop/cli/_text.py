@@ -9,3 +9,9 @@ def printable(text: object, *, keep: str = "") -> str:
     return "".join(
         char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in str(text)
     )
+
+
+def shortened(value: object) -> str:
+    """`value` as `printable` text, cut to fit about one line."""
+    text = str(value)
+    return printable(text if len(text) <= 120 else f"{text[:117]}...")

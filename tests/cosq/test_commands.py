@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from asyncstop.cli import main
-from asyncstop.cli._view import _summary
+from asyncstop.cli._summary import summary
 from asyncstop.cosq import GroundedCoSQ
 from asyncstop.strategies import STRATEGIES, Strategy
 from asyncstop.testing import MockModel
@@ -41,7 +41,7 @@ def test_ask_shows_the_audit():
 def test_the_audit_cannot_drive_the_terminal():
     """Control characters in a need, a claim or an unreadable reply are escaped."""
     probes = {"a\x1b[2J": said(90, "b\x1b[2J"), "c": "\x1b[2J\nAnswer: 1"}
-    lines = _summary(play(GroundedCoSQ, Player(probes)))
+    lines = summary(play(GroundedCoSQ, Player(probes)))
     assert sum(r"\x1b[2J" in line for line in lines) == 3
     assert all(line.isprintable() for line in lines)
 
