@@ -70,7 +70,7 @@ def test_chunks(backend):
     chunks, bare = anyio.run(main, backend=backend)
     assert_plain(model, "Hello", chunks)
     assert [chunk.count() for chunk in chunks] == [1] * 6
-    assert chunks[0].prompt_tokens == 5
+    assert (chunks[0].prompt_tokens, chunks[-1].output_tokens) == (5, 6)
     assert [chunk.finish_reason for chunk in chunks] == [None] * 5 + ["length"]
     assert [chunk.top_logprobs for chunk in bare] == [None] * 6
     assert not threads()

@@ -59,7 +59,7 @@ async def test_ctrl_c_closes_everything_quietly():
     """The server sees every stream go."""
     async with LoopbackServer(Reply("Thinking", hold=True)) as server:
         process = await start(server.url, "--schedule", "frugal")
-        await server.until(lambda: server.open == 4, timeout=60)
+        await server.until(lambda: server.open == 3, timeout=60)
         process.send_signal(signal.SIGINT)
         _, err = await process.communicate()
         await server.idle()

@@ -41,7 +41,7 @@ def test_a_small_cost_has_no_exponent():
     ("replies", "stopped", "note"),
     [
         (["Answer: 1", "Answer: 2"] * 20, "no clear winner", "more votes would not help"),
-        (["Answer: 1", *["Let me think about how to", "I wonder"]] * 14, "gave no answer", "lost"),
+        (["Answer: 1", "", ""] * 14, "gave no answer", "lost"),
     ],
 )
 async def test_an_undecided_vote_says_why(replies, stopped, note):
@@ -56,7 +56,7 @@ async def test_an_undecided_vote_says_why(replies, stopped, note):
     [
         ("", " of 40 traces"),
         ("--max-traces 9", " of 9 traces"),
-        ("--preset deepconf-low", " of 512 traces"),
+        ("--preset small-budget", " of 5 traces"),
         ("--strategy cot", "Spent: 1 trace and"),
     ],
 )

@@ -50,6 +50,7 @@ class _Trace:
             top_logprobs=[logprobs.topk(wanted).values.tolist()] if wanted else None,
             logprobs=[logprobs[token].item()],
             prompt_tokens=self.prefill.length if first else None,
+            output_tokens=len(self.ids) - self.prefill.length,
             finish_reason="stop" if ended or stopped else "length" if full else None,
         )
         self.row.mailbox.put(chunk)
