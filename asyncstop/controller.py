@@ -1,6 +1,6 @@
 """`Controller` and `Cascade`: the voting policies under the driver."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, final
 
@@ -8,6 +8,7 @@ from asyncstop._voting.cascade import Cascading
 from asyncstop._voting.settings import Order, Schedule, VoteSettings
 from asyncstop._voting.voting import Voting
 from asyncstop.driver import Run
+from asyncstop.results import AnswerT
 from asyncstop.rules import Abstain, DeepConf, StopRule, Vote
 from asyncstop.rules.counting import Method
 from asyncstop.sources import Source
@@ -16,33 +17,39 @@ _DEFAULT = VoteSettings()
 
 
 @final
-class Controller(Run):
+class Controller(Run[AnswerT]):
     """Samples `source` many times at once, and stops as soon as the vote is settled.
 
-    The answer is the one that reading the traces one at a time, by index, would give. A deadline,
-    a token budget, `answer_now` and finish order are the exceptions, and the result says so.
+    The answer is the one, give or take its wording, that reading the traces one at a time, by
+    index, would give. A deadline, a token budget, `answer_now` and finish order are the exceptions,
+    and the result says so.
 
     Args:
         source: Opens one trace: ``llm.chat(...)``, an `Ensemble`, or your own async generator.
-        stop: When the vote is decided. None uses the whole budget.
+        stop: When to stop. None uses the whole budget. The default gives way to the own rule of
+            `Mean`, `Median` or `Best`.
         prune: Drops traces whose confidence falls.
-        vote: How ballots are weighed.
+        vote: How the answer comes from the ballots: by majority, by weight, field by field
+            (`PerField`), as an estimate (`Mean`, `Median`) or by a score (`Best`).
         abstain: When to withhold the answer. True means ``Abstain()``: when undecided.
         extract: Maps a finished trace's text to an answer, or None. Under `PerField`, the default
-            reads JSON.
+            reads JSON, and under `Mean` and `Median` a number.
         key: Maps an answer to what is counted; None loses the vote. Equal answers share one call.
         equal: Says whether a key belongs with the first of a group: ``equal(first, key)``. Keys
-            are compared in launch order. Without `key` and `equal`, the extractor's own are used.
-            All three may be async, and run on the event loop.
+            are taken in launch order, and join the group with the most votes that matches. Without
+            `key` and `equal`, the extractor's own are used. All three may be async, and run on the
+            event loop. An async `equal` is asked about several groups at once.
         max_traces: The budget, up to 4096.
         concurrency: The most streams open at once. None sets no cap.
         schedule: ``"frugal"`` launches only traces that will surely be read, ``"balanced"`` those
-            that probably will be, and ``"eager"`` all of them.
+            that probably will be, and ``"eager"`` all of them. ``"auto"`` is balanced, unless the
+            prompt is most of the bill or the server is saturated. It also asks for short replies
+            several to a request, and lets one request warm a provider's prompt cache.
         order: ``"finish"`` counts votes as they arrive, which favours short traces.
         seed: Makes the traces' seeds repeatable.
         deadline: Seconds from entering the block until the run answers with what it has.
-        token_budget: Prompt and output tokens after which it does so. Under a budget,
-            ``"balanced"`` launches as ``"frugal"`` does.
+        token_budget: Prompt and output tokens after which it does so. Under a budget, only
+            ``"eager"`` launches spare traces.
         token_events: Whether to publish `TokensReceived` events.
 
     Raises:
@@ -58,7 +65,7 @@ class Controller(Run):
         prune: DeepConf | None = None,
         vote: Vote | Method = _DEFAULT.vote,
         abstain: Abstain | bool | None = None,
-        extract: Callable[[str], Any] = _DEFAULT.extract,
+        extract: Callable[[str], Awaitable[AnswerT | None] | AnswerT | None] = _DEFAULT.extract,
         key: Callable[[Any], Any] | None = None,
         equal: Callable[[Any, Any], Any] | None = None,
         max_traces: int = _DEFAULT.max_traces,
@@ -91,8 +98,11 @@ class Controller(Run):
 
 
 @final
-class Cascade(Run):
+class Cascade(Run[AnswerT]):
     """Votes on a cheap model first, and moves to the next stage only if it would abstain.
+
+    It also moves on if a stage's model is down or out of quota, and `Result.detail` says so. A
+    wrong key or model name is raised at once.
 
     The result is that of the last stage run, with the traces and usage of all of them.
 
@@ -106,7 +116,7 @@ class Cascade(Run):
 
     def __init__(
         self,
-        *stages: Controller,
+        *stages: Controller[AnswerT],
         deadline: float | None = None,
         token_budget: int | None = None,
         token_events: bool = False,

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from typing import Self
+from typing import Generic, Self
 
 import anyio
 import anyio.from_thread
@@ -12,12 +12,12 @@ from asyncstop import _checks
 from asyncstop._engine.driver import Driver, observers
 from asyncstop._engine.ledger import Policy
 from asyncstop.events import Event
-from asyncstop.results import Reason, Result, Snapshot
+from asyncstop.results import AnswerT, Reason, Result, Snapshot
 
 __all__ = ["Run"]
 
 
-class Run(anyio.AsyncContextManagerMixin):
+class Run(anyio.AsyncContextManagerMixin, Generic[AnswerT]):
     """One run of a policy. ``async with`` starts the work, and on exit closes every stream.
 
     Iterate over it for events, and await `result`. A run is used once.
@@ -82,7 +82,7 @@ class Run(anyio.AsyncContextManagerMixin):
             await driver.changed()
         return event
 
-    async def result(self) -> Result:
+    async def result(self) -> Result[AnswerT]:
         """Wait for the result. Cancelling the wait does not stop the run.
 
         Raises:
@@ -118,12 +118,12 @@ class Run(anyio.AsyncContextManagerMixin):
                 await self.result()
         yield snapshot
 
-    async def run(self) -> Result:
+    async def run(self) -> Result[AnswerT]:
         """Run to the end in one call, with no events."""
         async with self:
             return await self.result()
 
-    def run_sync(self) -> Result:
+    def run_sync(self) -> Result[AnswerT]:
         """Block until the run ends; for scripts and notebooks. Ctrl-C closes every stream.
 
         The run gets a thread and an event loop of its own, so use a backend that has not been

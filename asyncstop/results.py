@@ -3,7 +3,9 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 __all__ = [
     "Candidate",
@@ -16,6 +18,9 @@ __all__ = [
     "Trace",
     "Usage",
 ]
+
+AnswerT = TypeVar("AnswerT", covariant=True, default=Any)
+"""What a run's extractor gives."""
 
 
 class Status(StrEnum):
@@ -175,7 +180,7 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Result:
+class Result(Generic[AnswerT]):
     """The outcome of a run.
 
     Attributes:
@@ -202,7 +207,7 @@ class Result:
         finish_order: Whether votes were counted as they finished, which favours short traces.
     """
 
-    answer: Any = None
+    answer: AnswerT | None = None
     decided: bool = False
     agreement: float = 0.0
     abstained: bool = False

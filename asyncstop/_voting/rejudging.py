@@ -14,7 +14,7 @@ from asyncstop.events import Event
 from asyncstop.results import Result, Status, Trace
 from asyncstop.rules import Abstain, DeepConf, Majority, StopRule, Vote
 from asyncstop.rules.counting import Method
-from asyncstop.sources import Chunk, TraceRequest
+from asyncstop.sources import Chunk, SourceInfo, TraceRequest
 
 
 def rejudge(
@@ -96,6 +96,7 @@ class _Player:
         return ledger.result
 
     def open(self, call: Call) -> None:
+        call.traces[0].info = SourceInfo(model=self._traces[call.request.index].model)
         self._opened.append(call)
 
     def wait(self, steps: Steps, value: Awaitable[Any]) -> None:

@@ -12,7 +12,7 @@ from asyncstop._voting.voting import Voting
 from asyncstop.answers import Choice
 from asyncstop.cosq import prompts
 from asyncstop.cosq._plan import Plan
-from asyncstop.cosq._questioning import Questioning, settle
+from asyncstop.cosq._questioning import Questioning
 from asyncstop.cosq._records import CoSQResult
 from asyncstop.cosq._replies import Verdict, declines
 from asyncstop.results import Candidate, Reason, Result, Status
@@ -102,14 +102,17 @@ class SelfQuestioning:
 
     def _on_check_chunk(self, trace: LiveTrace, chunk: Chunk) -> None:
         self._verdict.feed(chunk.text)
-        if self._verdict.done and not (self._plan.run_everything or chunk.finish_reason):
+        assert self._questioning
+        vetoed = self._verdict.done and self._questioning.is_reply(trace, self._verdict)
+        if vetoed and not (self._plan.run_everything or chunk.finish_reason):
             self._on_check_closed(trace)
 
     def _on_check_closed(self, trace: LiveTrace) -> None:
         if self._done:
             return
         assert self._draft
-        status, verdict = settle(self._ledger, trace, self._verdict), self._verdict
+        assert self._questioning
+        status, verdict = self._questioning.settle(trace, self._verdict), self._verdict
         if verdict.done:
             self._abstain(Reason.VETOED, "the check found that the answer contradicts the claims")
         elif status is not Status.FINISHED:

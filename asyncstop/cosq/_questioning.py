@@ -4,6 +4,8 @@ A probe starts when its line of the list is complete. After each change, `_advan
 about the best that could still happen: every pending probe, and every line that the list still has
 room for, scoring 1. If even that fails, the run abstains at once. A pass has to wait for every
 claim, unless the answer will use none.
+
+Nothing is cut short or decided on text that may yet turn out to be reasoning: see `is_reply`.
 """
 
 import math
@@ -53,18 +55,20 @@ class Questioning:
         self._broken: Status | None = None  # How the list ended, if before its time.
         self._streaming = 0
         self._done = False
+        self._list_trace: LiveTrace | None = None
         self.launched = 0
         self.score: float | None = None
 
     def start(self, ledger: Ledger, then: Callable[[str | None], None]) -> None:
         self._ledger, self._then = ledger, then
-        if ledger.launch(
+        self._list_trace = ledger.launch(
             self._source,
             self._plan.request(0),
             on_chunk=self._on_list_chunk,
             on_closed=self._on_list_closed,
             role="needs",
-        ):
+        )
+        if self._list_trace:
             self.launched = self._streaming = 1
 
     def stop(self) -> None:
@@ -88,20 +92,45 @@ class Questioning:
                 facts.append(fact)
         return facts
 
+    def is_reply(self, trace: LiveTrace, reader: Reader) -> bool:
+        """Whether what `reader` has read of an open stream is surely the reply.
+
+        A chat template may open ``<think>`` in the prompt. Reasoning then looks like the reply
+        until ``</think>`` arrives. So without a tag, a reply is trusted only if it began in its
+        format, the list did too or has ended, and nothing so far began in reasoning.
+        """
+        if reader.has_tags or trace.reasoning_bytes:
+            return True
+        readers = [self._list, *(probe.reply for probe in self._all)]
+        if any(each.began_in_reasoning for each in readers):
+            return False
+        return bool(reader.began_in_format and (self._list.began_in_format or not self._listing))
+
+    def settle(self, trace: LiveTrace, reader: Reader) -> Status:
+        """End a trace whose stream has closed, finish its `reader`, and give its status."""
+        self._ledger.end(trace, trace.outcome or Status.CANCELLED)
+        if isinstance(trace.error, SetupError):
+            raise trace.error
+        if trace.status is Status.FINISHED:
+            reader.finish()
+        return trace.status
+
     # The list.
 
     def _on_list_chunk(self, trace: LiveTrace, chunk: Chunk) -> None:
         if self._listing:
             self._list.feed(chunk.text)
-            self._listing = not self._list.done
-            if self._take_needs():
-                if not self._listing and not chunk.finish_reason:
+            grown = self._take_needs()
+            if self._list.done and self.is_reply(trace, self._list):
+                self._listing = False
+                if not chunk.finish_reason:
                     self._ledger.end(trace, Status.CANCELLED)
+            if grown or not self._listing:
                 self._advance()
 
     def _on_list_closed(self, trace: LiveTrace) -> None:
         self._streaming -= 1
-        status = settle(self._ledger, trace, self._list)
+        status = self.settle(trace, self._list)
         if self._listing and not self._done:
             self._listing = False
             self._broken = None if status is Status.FINISHED else status
@@ -142,16 +171,24 @@ class Questioning:
 
     def _on_probe_chunk(self, probe: _Probe, trace: LiveTrace, chunk: Chunk) -> None:
         probe.reply.feed(chunk.text)
-        if probe.reply.done and not (self._plan.run_everything or chunk.finish_reason):
+        if not chunk.finish_reason and self._cut_if_complete(probe):
+            self._advance()
+
+    def _cut_if_complete(self, probe: _Probe) -> bool:
+        trace = probe.trace
+        if self._plan.run_everything or not trace or trace.status is not Status.RUNNING:
+            return False
+        if complete := probe.reply.done and self.is_reply(trace, probe.reply):
             self._ledger.end(trace, Status.CANCELLED)
             self._score(probe, Status.FINISHED)
-            self._advance()
+        return complete
 
     def _on_probe_closed(self, probe: _Probe, trace: LiveTrace) -> None:
         self._streaming -= 1
-        status = settle(self._ledger, trace, probe.reply)
+        status = self.settle(trace, probe.reply)
         if status is not Status.CANCELLED and not self._done and probe in self._all:
-            self._score(probe, Status.FINISHED if probe.reply.done else status)
+            complete = probe.reply.done and self.is_reply(trace, probe.reply)
+            self._score(probe, Status.FINISHED if complete else status)
         self._advance()
 
     def _score(self, probe: _Probe, status: Status) -> None:
@@ -179,6 +216,10 @@ class Questioning:
         if self._done:
             return None
         probes = self._probes()
+        for probe in probes:
+            self._cut_if_complete(probe)
+        if self._listing and self._list_trace and not self.is_reply(self._list_trace, self._list):
+            return self._launch()
         known = [probe.item for probe in probes if probe.item]
         room = self._plan.max_needs if self._listing else len(probes)
         if not (pending := room - len(known)):
@@ -211,16 +252,6 @@ class Questioning:
 
 
 _FAULTS: tuple[State, ...] = ("unreadable", "truncated", "failed")
-
-
-def settle(ledger: Ledger, trace: LiveTrace, reader: Reader) -> Status:
-    """End a trace whose stream has closed, let `reader` have its last line, and give its status."""
-    ledger.end(trace, trace.outcome or Status.CANCELLED)
-    if isinstance(trace.error, SetupError):
-        raise trace.error
-    if trace.status is Status.FINISHED:
-        reader.finish()
-    return trace.status
 
 
 def _record(probe: _Probe) -> Need:

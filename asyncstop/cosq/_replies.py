@@ -36,15 +36,26 @@ class Reader(ABC):
     """Cuts a stream into pieces, leaves out ``<think>`` blocks, and hands the rest to `_take`.
 
     Attributes:
-        done: Whether nothing that follows could change what was read.
+        done: Whether nothing that follows could change what was read, unless that turns out to
+            have been reasoning, whose opening tag was in the prompt.
+        began_in_reasoning: Whether it did turn out so.
+        began_in_format: Whether its very first words were in the format asked for. Reasoning
+            begins in prose.
     """
 
     _ENDS = re.compile(r"(?<=\n)")
+    _FORMAT: re.Pattern[str]
 
     def __init__(self) -> None:
-        self.done = False
+        self.done = self.began_in_reasoning = False
+        self.began_in_format: bool | None = None
         self._thinking: bool | None = None  # None before any tag: only the first can restart.
         self._open: list[str] = []
+
+    @property
+    def has_tags(self) -> bool:
+        """Whether a tag has shown where the reasoning is, so that the rest is surely the reply."""
+        return self._thinking is not None
 
     def feed(self, text: str) -> None:
         """Take in more of the reply."""
@@ -60,13 +71,14 @@ class Reader(ABC):
     def _flush(self, end: str) -> None:
         piece, self._open = "".join([*self._open, end]), []
         for place, part in enumerate(_THINKING.split(piece)):
-            if self.done:
-                return
             if place % 2:
                 if part[1] == "/" and self._thinking is None:
+                    self.done, self.began_in_reasoning = False, True
                     self._restart()
                 self._thinking = part[1] != "/"
-            elif not self._thinking and (words := part.split()):
+            elif not (self._thinking or self.done) and (words := part.split()):
+                if self.began_in_format is None:
+                    self.began_in_format = bool(self._FORMAT.match(" ".join(words)))
                 self._take(" ".join(words))
 
     @abstractmethod
@@ -85,6 +97,8 @@ class NeedList(Reader):
         needs: Each distinct need and whether it is critical, which is None unless `tagged`. Only
             a restart removes any, and it makes a new list.
     """
+
+    _FORMAT = _BULLET
 
     def __init__(self, limit: int, *, tagged: bool) -> None:
         super().__init__()
@@ -129,6 +143,8 @@ class ProbeReply(Reader):
         claims: Whether a claim was asked for. If so, a score without one is unreadable.
         revisable: Read the last of each label, and so to the end, instead of the first.
     """
+
+    _FORMAT = _FIELD
 
     def __init__(self, *, claims: bool, revisable: bool) -> None:
         super().__init__()
@@ -178,6 +194,7 @@ class Verdict(Reader):
     """The check, a word at a time. It is `done` at the first word that vetoes the answer."""
 
     _ENDS = re.compile(r"(?<=[\s.,;:!?])")
+    _FORMAT = re.compile(r"\W*(?:contradict|inconsisten|consistent|verdict)", re.IGNORECASE)
     _NEGATIONS = frozenset({"no", "not", "non", "t", "never", "nothing", "without", "false"})
     _FILLERS = frozenset({"a", "any", "at", "all", "be", "to", "seem", "appear", "directly"})
 

@@ -100,7 +100,7 @@ class DiminishingReturns(Stop):
     def forecast(self, column: Column, setbacks: int) -> int:
         def stops(here: Prospect, lead: int, rival: int) -> bool:
             hoped = _Votes(lead, rival, here.others, here.read, column.tally.budget)
-            return hoped.are_enough or _after(here).never_agree
+            return (lead >= rival and hoped.are_enough) or _after(here).never_agree
 
         return first_stop(column, setbacks, stops)
 

@@ -87,7 +87,7 @@ class Mean(_Estimate):
     """Answers with the mean of numbers, such as a judge's scores, once it is known well enough.
 
     `Result.interval` is Student's interval for the mean that endless samples would give. It allows
-    for more spread than has been seen, so even scores that are all equal take about six samples.
+    for more spread than has been seen, so even scores that are all equal take eight samples.
 
     Attributes:
         within: Stop once the interval reaches no farther than this from the estimate.
@@ -111,7 +111,7 @@ class Mean(_Estimate):
     def _reach(self, squares: float, votes: int, step: float) -> float:
         if not votes:
             return math.inf
-        unseen = max(2 * self.within, step)  # One more score, this far off, stands for the unseen.
+        unseen = max(3 * self.within, step)  # One more score, this far off, stands for the unseen.
         return _student(self.confidence, votes) * math.sqrt(squares + unseen**2) / votes
 
 

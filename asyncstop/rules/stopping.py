@@ -91,7 +91,7 @@ class Counting(Stop):
 
     def forecast(self, column: Column, setbacks: int) -> int:
         def stops(here: Prospect, lead: int, rival: int) -> bool:
-            return self.roughly(lead, rival, here.others)
+            return lead >= rival and self.roughly(lead, rival, here.others)
 
         return first_stop(column, setbacks, stops)
 
@@ -107,7 +107,7 @@ def first_stop(column: Column, setbacks: int, stops: Callable[[Prospect, int, in
         lead, rival = here.lead + here.pending - against, here.rival + against
         if lead - rival > budget - here.read or here.pending >= FARTHEST:
             return here.read
-        if lead >= rival and stops(here, lead, rival):
+        if stops(here, lead, rival):
             return here.read
     return budget
 

@@ -143,6 +143,29 @@ def test_reasoning_that_looked_like_a_list_is_discarded():
     assert result.traces[1].status == "cancelled"
 
 
+@pytest.mark.parametrize(
+    ("needs", "draft"),
+    [
+        (["Let me list them.\n- a\n", 5, "</think>\n- a"], "Hmm.\n"),
+        (["Let me list them.\n- a\n", 5, "</think>\n- a"], ""),
+        ("So.</think>\n- a", ""),
+        ("- a", "Hmm.\n"),
+    ],
+)
+@pytest.mark.parametrize(("first", "last"), [(10, 95), (95, 10)])
+def test_a_draft_score_in_reasoning_is_not_acted_on(needs, draft, first, last):
+    """The template opened ``<think>``, so only its closing tag shows what was a draft."""
+    probe = [draft + said(first) + "\n", 1, "</think>\n" + said(last)]
+    result = play(GroundedCoSQ, Player({"a": probe}, needs=needs), max_needs=1)
+    assert (result.abstained, result.needs[0].score) == (last == 10, last / 100)
+
+
+def test_a_draft_verdict_in_reasoning_is_not_acted_on():
+    """Adaptive's check thinks aloud too."""
+    check = ["Is it contradictory? ", 1, "No.</think> CONSISTENT"]
+    assert play(AdaptiveCoSQ, scoring(95, role="critical", check=check)).answer == "42"
+
+
 def test_critical_probes_only_what_is_not_supporting():
     """A supporting need is in the audit, and costs no call."""
     needs = "- [critical] a\n- [supporting] b\n- c"

@@ -1,0 +1,105 @@
+"""Tables inside objects, free text and normalised fields."""
+
+import copy
+import json
+import random
+
+import pytest
+
+from asyncstop import AdaptiveConsistency, Controller, PerField
+from asyncstop.testing import Script, Scripted, run_virtual
+
+LINES = [{"item": f"part {n}", "count": 1 + n % 3, "price": 5.0 + n // 2} for n in range(12)]
+
+
+def vote(objects, how=None, seconds=lambda: 1, **arguments):
+    source = Scripted([Script(json.dumps(each), seconds=seconds()) for each in objects])
+    return run_virtual(Controller(source, vote=how or PerField(), **arguments).run())
+
+
+def misread(dice, *, untidy):
+    lines = copy.deepcopy(LINES)
+    line, column = dice.choice(lines), dice.choice(["item", "count", "price"])
+    line[column] = f"smudge {dice.random()}" if column == "item" else dice.randint(50, 99)
+    if untidy:
+        extra = {"item": f"note {dice.random()}", "count": 1, "price": dice.random()}
+        lines.insert(dice.randrange(12), extra)
+        lines.pop(dice.randrange(13))
+        at = dice.randrange(11)
+        lines[at], lines[at + 1] = lines[at + 1], lines[at]
+    return {"total": 99, "lines": lines}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_invoice_with_a_wrong_cell_in_every_sample_comes_out_right(seed):
+    """No sample was right, and ten are enough."""
+    dice = random.Random(seed)
+    result = vote([misread(dice, untidy=False) for _ in range(40)])
+    assert (result.answer, result.decided) == ({"total": 99, "lines": LINES}, True)
+    assert len(result.traces) <= 10
+    assert (result.fields["lines"].value, result.fields["lines.11.price"].value) == (LINES, 10)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rows_may_be_missing_extra_or_out_of_order(seed):
+    """And timing changes nothing."""
+    dice = random.Random(seed)
+    samples = [misread(dice, untidy=True) for _ in range(40)]
+    result = vote(samples, seconds=dice.random, schedule="eager")
+    assert sorted(result.answer["lines"], key=str) == sorted(LINES, key=str)
+    assert result.answer == vote(samples, concurrency=1).answer
+
+
+def test_identical_rows_stay_separate_rows():
+    """Two coffees are two lines."""
+    coffee, tea = {"item": "coffee", "price": 3}, {"item": "tea", "price": 2}
+    assert vote([[coffee, coffee, tea], [coffee, tea, coffee]]).answer.count(coffee) == 2
+
+
+def test_rows_that_never_match_are_not_an_agreed_empty_table():
+    """Each row is missing from most samples, but all agree that there are some."""
+    samples = [{"steps": [{"do": f"step {n}.{k}"} for k in range(3)]} for n in range(40)]
+    result = vote(samples)
+    assert (result.answer, result.decided, result.reason) == (samples[0], False, "futile")
+    assert not result.fields["steps"].decided
+
+
+def test_order_is_part_of_the_answer_where_it_may_matter():
+    """In a list of plain values always, and in a list of objects on request."""
+    assert not vote([{"rank": [1, 2]}, {"rank": [2, 1]}]).decided
+    moves = [{"moves": [{"to": 1}, {"to": 2}]}, {"moves": [{"to": 2}, {"to": 1}]}]
+    assert vote(moves).decided
+    assert not vote(moves, PerField(ordered=["moves"])).decided
+
+
+def test_each_item_of_an_unordered_list_gets_a_vote():
+    """No two of these lists are the same."""
+    samples = [{"tags": ["b", f"stray {n}", "a"]} for n in range(40)]
+    result = vote(samples, PerField(unordered=["tags"]))
+    assert (result.answer, result.decided) == ({"tags": ["b", "a"]}, True)
+
+
+@pytest.mark.parametrize("normalise", [["vendor"], {"vendor": lambda name: name[:4].lower()}])
+def test_a_normalised_field_agrees_and_keeps_a_real_spelling(normalise):
+    """Without it, the two spellings tie."""
+    samples = [{"vendor": "Acme Ltd"}, {"vendor": "ACME  Ltd."}]
+    result = vote(samples, PerField(normalise=normalise))
+    assert (result.answer, result.decided, result.agreement) == (samples[0], True, 1)
+    assert not vote(samples).decided
+
+
+def test_normalising_keeps_numbers_apart():
+    """A decimal point is not punctuation."""
+    assert not vote([{"dose": "1.5 mg"}, {"dose": "15 mg"}], PerField(normalise=["dose"])).decided
+
+
+@pytest.mark.parametrize("stop", [{}, {"stop": AdaptiveConsistency()}])
+@pytest.mark.parametrize("text", ["because of the reason numbered {}", "query {}"])
+def test_free_text_does_not_spend_the_budget(stop, text):
+    """It comes from a trace that gave the winning label, and is named as unsettled."""
+    samples = [{"label": "bug" if n else "other", "why": text.format(n)} for n in range(40)]
+    result = vote(samples, schedule="frugal", **stop)
+    assert (result.answer, result.reason, result.decided) == (samples[1], "futile", False)
+    assert [name for name, field in result.fields.items() if not field.decided] == ["why"]
+    assert "did not settle: why" in result.detail
+    assert len(result.traces) <= 7
