@@ -62,7 +62,9 @@ async def test_tool_calls_are_voted_on(streamed):
     replies = in_launch_order(*(Reply("Looking.", tool_calls=[("weather", c)]) for c in calls))
     async with stack(replies) as s, s.openai() as client:
         if streamed:
-            async with client.chat.completions.stream(**ASK, tools=[WEATHER]) as stream:
+            # The helper of openai 2.0 takes only strict tools.
+            strict = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
+            async with client.chat.completions.stream(**ASK, tools=[strict]) as stream:
                 reply = await stream.get_final_completion()
         else:
             reply = await client.chat.completions.create(**ASK, tools=[WEATHER])
