@@ -2,6 +2,7 @@
 
 from asyncstop import events, presets
 from asyncstop._voting.rejudging import rejudge
+from asyncstop.answers import Meaning
 from asyncstop.batch import Batch
 from asyncstop.controller import Cascade, Controller
 from asyncstop.errors import (
@@ -42,6 +43,7 @@ __all__ = [
     "Ensemble",
     "LogprobsError",
     "Mean",
+    "Meaning",
     "Median",
     "PerField",
     "Reason",

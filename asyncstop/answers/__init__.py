@@ -10,6 +10,7 @@ from asyncstop.answers._final import FinalAnswer, Text
 from asyncstop.answers._group import Group
 from asyncstop.answers._json import JSON
 from asyncstop.answers._math import Math
+from asyncstop.answers._meaning import Meaning
 from asyncstop.answers._number import Number
 from asyncstop.answers._reasoning import strip_reasoning
 from asyncstop.answers._regex import Regex
@@ -22,6 +23,7 @@ __all__ = [
     "FinalAnswer",
     "Group",
     "Math",
+    "Meaning",
     "Number",
     "Regex",
     "Text",

@@ -33,6 +33,11 @@ def agree(first: tuple[str, str], second: tuple[str, str]) -> bool:
     return unit == other_unit and all(word in remaining for word in shorter)
 
 
+def unit_named(words: str) -> str | None:
+    """Return CLDR's name for the unit that ``words`` start with, such as ``kilometer``."""
+    return _unit(_tokens(words))[0] or None
+
+
 @lru_cache(maxsize=1024)
 def _meaning(before: str, after: str) -> tuple[str, tuple[str, ...]]:
     unit, rest = _unit(_tokens(after))

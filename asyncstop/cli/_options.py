@@ -51,7 +51,7 @@ _RULES: Flags = {
 }
 _STRATEGY: Flags = {
     "strategy": {"type": click.Choice(list(STRATEGIES)), "help": "Default: vote."},
-    "extract": _rule("How answers are read (default final)", _names.EXTRACTORS),
+    "extract": _rule("How answers are read (default final)", _names.extractors()),
     "instruction": {"help": "Follows the question, in place of the default instruction."},
 }
 _COSQ: Flags = {

@@ -4,11 +4,12 @@ import inspect
 import operator
 from collections.abc import Callable, Mapping
 from functools import reduce
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
 from asyncstop import answers, presets, rules
+from asyncstop.sources import Model
 
 Table = Mapping[str, Callable[..., Any]]
 
@@ -60,12 +61,30 @@ PRESETS: Table = {
     "deepconf-high": presets.deepconf_high,
     "small-budget": presets.small_budget,
 }
+
+
+def extractors(question: str | None = None, model: Model | None = None) -> Table:
+    """`EXTRACTORS`, and the one that needs to know the question and the model that is asked it."""
+
+    def meaning(judge: str = "own") -> answers.Meaning:
+        """Free text, judged by the run's own model, the local one, or a named NLI model."""
+        if str(judge).lower() == "own":
+            return answers.Meaning(model or _no_model, question=question)
+        return answers.Meaning(None if str(judge).lower() == "local" else judge, question=question)
+
+    return {**EXTRACTORS, "meaning": meaning}
+
+
+def _no_model(*_: Any, **__: Any) -> NoReturn:
+    raise ValueError("there is no model here to judge meaning: use the extractor meaning:local")
+
+
 NAMED: Mapping[str, Table] = {
     "stop": STOPS,
     "prune": PRUNES,
     "vote": VOTES,
     "abstain": ABSTAINS,
-    "extract": EXTRACTORS,
+    "extract": extractors(),
     "preset": PRESETS,
 }
 """What each field of a `Strategy` that takes a name may be set to."""
@@ -80,7 +99,7 @@ def build(what: str, spec: str, table: Table) -> Any:
     _check_is_name(what, spec)
     name, _, rest = (part.strip() for part in spec.partition(":"))
     name = name.lower().replace("_", "-")
-    if name == "none" and not rest and table not in (VOTES, EXTRACTORS):
+    if name == "none" and not rest and what not in ("vote", "extract"):
         return None
     if name not in table:
         raise ValueError(f"{what} must be one of {', '.join(table)}, not {spec!r}")

@@ -53,8 +53,8 @@ class Strategy(Rules, frozen=True, kw_only=True):
 
     Attributes:
         strategy: One of `STRATEGIES`.
-        extract: ``final``, ``number``, ``math``, ``text`` or ``json``, or an extractor such as
-            ``JSON(Invoice)``. A question with options is always read as a letter.
+        extract: ``final``, ``number``, ``math``, ``text``, ``json`` or ``meaning``, or an
+            extractor such as ``JSON(Invoice)``. A question with options is always read as a letter.
         instruction: Follows the question, in place of our request to reason and mark the answer.
         preamble: Messages before the question, such as a system prompt and worked examples.
         sampling: Settings for the model. By default a vote is at a server's own temperature, or
@@ -105,13 +105,22 @@ class Strategy(Rules, frozen=True, kw_only=True):
             return fields - _OF_MANY_SAMPLES - {"concurrency"}
         return fields - {"preset", "stop"} if strategy == "majority" else fields
 
-    def extractor(self, options: Sequence[str] = ()) -> Callable[[str], Any]:
-        """What reads the answer to a question with these `options`."""
+    def extractor(
+        self,
+        options: Sequence[str] = (),
+        *,
+        question: str | None = None,
+        model: Model | None = None,
+    ) -> Callable[[str], Any]:
+        """What reads the answer to a question with these `options`.
+
+        Only ``meaning`` needs the `question`, and the `model` as its judge.
+        """
         if options:
             return Choice(options)
         if callable(self.extract):
             return self.extract  # type: ignore[no-any-return]
-        named = _names.build("extract", self.extract or "final", _names.EXTRACTORS)
+        named = _names.build("extract", self.extract or "final", _names.extractors(question, model))
         return named or FinalAnswer()
 
     def messages(self, question: str, options: Sequence[str] = ()) -> list[dict[str, Any]]:
@@ -132,6 +141,7 @@ class Strategy(Rules, frozen=True, kw_only=True):
             ValueError: A setting is wrong.
         """
         arguments = self.arguments() | _FIXED.get(self.strategy, {})
+        extract = self.extractor(options, question=question, model=model)
         if form := _FORMS.get(self.strategy):
             own = {name: getattr(self, name) for name in form.takes}
             own |= {name: arguments.pop(name, None) for name in _OF_THE_WHOLE_RUN}
@@ -140,7 +150,7 @@ class Strategy(Rules, frozen=True, kw_only=True):
                 question,
                 options=options,
                 voting=arguments or None,
-                extract=self.extractor(options),
+                extract=extract,
                 instruction=self.instruction,
                 preamble=self.preamble,
                 sampling=self.sampling,
@@ -150,4 +160,4 @@ class Strategy(Rules, frozen=True, kw_only=True):
         temperature = default_temperature(voted=arguments.get("max_traces") != 1)
         sampling = {"temperature": temperature} | self.sampling
         source = model(self.messages(question, options), **sampling)
-        return Controller(source, extract=self.extractor(options), seed=seed, **arguments)
+        return Controller(source, extract=extract, seed=seed, **arguments)

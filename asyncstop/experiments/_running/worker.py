@@ -10,6 +10,7 @@ import msgspec
 
 from asyncstop.backends import limited
 from asyncstop.backends.caching import TraceStore, cached
+from asyncstop.errors import TraceError
 from asyncstop.experiments._data.balance import draw
 from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._replay.pools import pool_line
@@ -21,6 +22,7 @@ from asyncstop.experiments._running.record_line import record_line
 from asyncstop.experiments._running.store import Outcome, Record, rescored
 from asyncstop.experiments._running.workload import Workload, in_conversation
 from asyncstop.records import as_data
+from asyncstop.results import Result
 from asyncstop.rules import DeepConf
 from asyncstop.sources import DescribedSource, Model, Source, describe, wrap_each
 from asyncstop.strategies import Strategy
@@ -98,28 +100,28 @@ class Worker(anyio.AsyncContextManagerMixin):
             )
         finally:
             self._under_way.remove(attempts)
-        fields = {"condition": condition, "repeat": repeat, "seed": seed, "error": as_data(error)}
+        fields = {"condition": condition, "repeat": repeat, "seed": seed}
         fields |= {"seconds": attempts.seconds, "shared_cache": self._workload.shared_cache}
-        extractor = strategy.extractor(question.options)
+        judge = self._model_for(condition)
+        extractor = strategy.extractor(question.options, question=question.text, model=judge)
         outcome: Outcome = "failed"
-        if error is None:
-            outcome = rescored(
-                await scoring.outcome(extractor, result, question.gold),
-                answered=result.answer is not None,
-                strictly=bool(question.gold) and condition in config.malformed_is_wrong,
-            )
-        else:
-            result = replace(result, answer=None)
-        line = record_line(question, result, attempts, outcome=outcome, **fields)
         pooled = b""
-        if error is None and condition == self._workload.recorded:
-            gold = question.gold
-            result = replace(result, traces=tuple(t for t in result.traces if t.role != "judge"))
-            right = [await scoring.is_right(extractor, t.answer, gold) for t in result.traces]
-            k = logprobs or DeepConf().k
-            pooled = pool_line(
-                question.id, question.text, next(iter(gold), None), result, right, k=k
-            )
+        try:
+            if error is None:
+                if condition == self._workload.recorded:
+                    pooled = await _pooled(question, extractor, result, logprobs or DeepConf().k)
+                outcome = rescored(
+                    await scoring.outcome(extractor, result, question.gold),
+                    answered=result.answer is not None,
+                    strictly=bool(question.gold) and condition in config.malformed_is_wrong,
+                )
+        except TraceError as judge_failed:
+            error, pooled = judge_failed, b""
+        if error is not None:
+            result = replace(result, answer=None)
+        line = record_line(
+            question, result, attempts, outcome=outcome, error=as_data(error), **fields
+        )
         return Answered(RecordSummary.of(msgspec.json.decode(line, type=Record)), line, pooled)
 
     def _logprobs_for(self, condition: str) -> int:
@@ -141,6 +143,16 @@ class Worker(anyio.AsyncContextManagerMixin):
         if self.cache is None:
             return self.model
         return cached(kept_apart if condition in self._workload.apart else self.model, self.cache)
+
+
+async def _pooled(
+    question: Question, extractor: Callable[[str], Any], result: Result, k: int
+) -> bytes:
+    """The question's line of the run's pool: its samples, each scored."""
+    gold = question.gold
+    result = replace(result, traces=tuple(t for t in result.traces if t.role != "judge"))
+    right = [await scoring.is_right(extractor, t.answer, gold) for t in result.traces]
+    return pool_line(question.id, question.text, next(iter(gold), None), result, right, k=k)
 
 
 def _logprobs(strategy: Strategy) -> int:

@@ -1,0 +1,142 @@
+"""The comparisons that need no judge, and that no judge can overrule."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from asyncstop.answers._meaning import lexicon
+from asyncstop.answers._meaning.statement import Passage, Statement, only_in
+from asyncstop.answers._meaning.terms import FULL_STOP, Term, names_in
+
+# In the letters of `_shape`: items with commas between them, and "and" or "or" before the last.
+_LIST = re.compile(r"(?<![Nw])(?:N{1,8},){0,20}N{1,8},?&N+|(?<![Nw])(?:w,){0,20}w,?&w")
+
+
+def plainly_same(one: Statement, other: Statement) -> bool:
+    """Say whether two statements differ only in how much of the question they repeat."""
+    shorter, longer = sorted((_wording(one.whole.terms), _wording(other.whole.terms)), key=len)
+    if shorter == longer:
+        return True
+    new, rest = _wording(one.whole.new), iter(longer)
+    return bool(new) and new == _wording(other.whole.new) and all(t in rest for t in shorter)
+
+
+def conflict(one: Statement, other: Statement) -> bool:
+    """Say whether two statements differ in a name, a number, a date or a negation.
+
+    A detail that only one of them gives is no difference.
+    """
+    return any(rule(one, other) or rule(other, one) for rule in _RULES)
+
+
+def adds_an_item(one: Passage, other: Passage, *, of_words: bool = False) -> bool:
+    """Say whether `one` lists a name or a number that `other` has beside one that it lacks."""
+    extra, answer = set(one.beyond(other)), set(one.answer)
+    terms = [term for term in one.terms if term.is_content or term.text not in lexicon.SILENT]
+    for found in _LIST.finditer("".join(map(_shape, terms))):
+        if "w" in found[0] and not of_words:
+            continue
+        listed = terms[found.start() : found.end()]
+        items = [listed[slice(*item.span())] for item in re.finditer("[Nw]+", found[0])]
+        parts = [answer.intersection(t for t in item if t.kind != "unit") for item in items]
+        if {part <= extra for part in parts if part} == {True, False}:
+            return True
+    return False
+
+
+def _shape(term: Term) -> str:
+    if term.is_content:
+        return "N" if term.is_specific else "w"
+    return "&" if term.text in ("and", "or") else "," if term.text == "," else " "
+
+
+def _wording(terms: Sequence[Term]) -> list[str]:
+    return [
+        term.text
+        for term in terms
+        if term.kind != "mark" and (term.is_content or term.text not in lexicon.SILENT)
+    ]
+
+
+def _kinds_beyond(one: Passage, other: Passage) -> set[str]:
+    return {term.kind for term in one.beyond(other) if term.is_specific}
+
+
+def _leads_with_another(one: Statement, other: Statement) -> bool:
+    """Each has, in its main part, a name, a number or a date that the other's lacks."""
+    # One that only picks from the question's own words can be found anywhere in the other.
+    ours = one.main if other.whole.new else one.whole
+    theirs = other.main if one.whole.new else other.whole
+    return bool(_kinds_beyond(ours, theirs) & _kinds_beyond(theirs, ours))
+
+
+def _other_figures(one: Statement, other: Statement) -> bool:
+    """Each has a figure, anywhere, that the other lacks; or they are in another order."""
+    if _kinds_beyond(one.whole, other.whole) & _kinds_beyond(other.whole, one.whole) - {"name"}:
+        return True
+    ours, theirs = ([t.text for t in s.whole.new if t.kind == "number"] for s in (one, other))
+    return ours != theirs and sorted(ours) == sorted(theirs)
+
+
+def _says_the_opposite(one: Statement, other: Statement) -> bool:
+    """Yes and no, "is" and "is not", or "safe" and "unsafe"."""
+    if one.verdicts and other.verdicts and one.verdicts != other.verdicts:
+        return True
+    if one.is_negative != other.is_negative:
+        return True
+    # "He did not win Paris" only repeats "What did he not win?", unless the other says "win" too.
+    repeats = one.denied & one.question.denied - other.asserted
+    if one.denied & other.asserted and not repeats:
+        return True
+    ours = {term.text for term in only_in(one.whole, other.whole)}
+    theirs = [term.text for term in other.whole.terms if term.is_content and len(term.text) > 3]
+    return any(prefix + word in ours for word in theirs for prefix in lexicon.NEGATING_PREFIXES)
+
+
+def _substitutes_a_name(one: Statement, other: Statement) -> bool:
+    """Each has a name of its own between the same two words."""
+    return not set(_surroundings(one, other)).isdisjoint(_surroundings(other, one))
+
+
+def _surroundings(one: Statement, other: Statement) -> Iterator[tuple[str, str]]:
+    absent = only_in(one.whole, other.whole)
+    terms = [FULL_STOP, *one.whole.terms]
+    for before, term, after in zip(terms, terms[1:], terms[2:], strict=False):
+        if term in absent and term.is_specific:
+            yield before.text, after.text
+
+
+def _exchanges_roles(one: Statement, other: Statement) -> bool:
+    """As "Spain beat France" does with "France beat Spain"."""
+    ours, theirs = _wording(one.main.terms), _wording(other.main.terms)
+    if sorted(ours) != sorted(theirs):
+        return False
+    moved = [place for place, word in enumerate(ours) if word != theirs[place]]
+    between = set(ours[moved[0] + 1 : moved[1]]) if len(moved) == 2 else set()
+    return bool(between) and between.isdisjoint({"and", "or"})
+
+
+def _adds_a_middle_name(one: Statement, other: Statement) -> bool:
+    """John Quincy Adams is not John Adams."""
+    answer = set(one.main.answer)
+    lengths = {(n[0].text, n[-1].text): len(n) for n in names_in(other.main.terms) if len(n) > 1}
+    return any(
+        len(name) > lengths.get((name[0].text, name[-1].text), len(name))
+        for name in names_in(one.main.terms)
+        if name[-1] in answer
+    )
+
+
+def _adds_to_a_list(one: Statement, other: Statement) -> bool:
+    """As "Paris or Lyon" does to "Paris"."""
+    return adds_an_item(one.main, other.whole)
+
+
+_RULES = (
+    _leads_with_another,
+    _other_figures,
+    _says_the_opposite,
+    _substitutes_a_name,
+    _exchanges_roles,
+    _adds_a_middle_name,
+    _adds_to_a_list,
+)

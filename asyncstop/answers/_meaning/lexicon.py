@@ -1,0 +1,56 @@
+"""The word lists by which statements are read. All are in lower case, without Latin accents."""
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+SILENT = _words("a an the is are was were be been being am do does did it its this that")
+"""Words whose presence changes nothing."""
+
+FUNCTION_WORDS = SILENT | _words(
+    """about actually additionally also although and answer approximately around as at based because
+    but by called currently for from generally had has have he her here hers him his how however i
+    in into known me my named of on or our overall roughly she so such than their them then there
+    therefore these they those though thus to typically us usually we what when where which while
+    who whom whose why with you your according sure certainly
+    dr prof professor sir"""
+)
+"""Words that shape a sentence, and are no part of what it answers."""
+
+NEGATIONS = _words(
+    """not no never none neither nor nothing nobody nowhere cannot without hardly
+    nunca nada nadie ningun ninguna tampoco nao nenhum nenhuma ne pas jamais aucun aucune non
+    nicht kein keine keinen keiner nie niemals nessuno не нет ни никогда нельзя
+    不 没 沒 无 無 非 未 否 ない ません 안 않 못 없 아니"""
+)
+ENDS_A_DENIAL = _words("and as because but since")
+NEGATING_PREFIXES = ("un", "in", "im", "il", "ir", "non", "dis", "anti", "a")
+
+VERDICTS = {
+    **dict.fromkeys(_words("yes yeah yep true correct si sim oui ja да 是 对 はい"), "yes"),
+    **dict.fromkeys(_words("no nope false incorrect nao non nein нет 否 いいえ"), "no"),
+}
+"""Words that answer a yes-or-no question when they stand alone."""
+
+QUALIFIERS = _words(
+    """north south east west northern southern eastern western central new upper lower great
+    equatorial vice"""
+)
+"""Before a name, these make it another name: West Virginia is not Virginia."""
+
+GENERATIONS = {"jr": "jr", "junior": "jr", "jnr": "jr", "sr": "sr", "senior": "sr"}
+"""After a name, these do."""
+
+_MONTHS = "january february march april may june july august september october november december"
+MONTHS = {
+    spelling: number
+    for number, month in enumerate(_MONTHS.split(), 1)
+    for spelling in (month, month[:3])
+} | {"sept": 9}
+WEEKDAYS = _words("monday tuesday wednesday thursday friday saturday sunday")
+
+ERAS_AND_HALVES_OF_A_DAY = {"am": "am", "pm": "pm", "bc": "bc", "bce": "bc", "ad": "ad", "ce": "ad"}
+
+ASIDES = _words("a an the who which whose where while with not also although though but as")
+"""After a comma, these open a remark beside the answer."""
