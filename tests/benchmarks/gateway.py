@@ -1,10 +1,13 @@
-"""``asyncstop serve`` on loopback: the latency it adds, its cost in CPU, and 200 clients at once.
+"""``asyncstop serve`` on loopback: its latency, CPU and memory, and 200 clients at once.
 
-The gateway is its own process, and its CPU time and memory are read from its metrics (Linux only).
+The gateway is its own process, whose CPU time and memory are read from /proc (Linux only). With
+``--against FOLDER``, the gateway in another checkout is measured in turn with this one.
 """
 
 import argparse
 import asyncio
+import io
+import json
 import math
 import random
 import resource
@@ -12,7 +15,8 @@ import statistics
 import sys
 import time
 from collections import Counter, defaultdict
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
 
 import aiohttp
 
@@ -20,9 +24,15 @@ from asyncstop import Chunk
 from asyncstop.backends import OpenAICompatible
 from asyncstop.testing import LoopbackServer, Reply
 from asyncstop.turns import Turn
-from tests.gateway.support import samples, serve
+from tests.gateway.support import serve
 
-REPLIES = {"talk": "Hello! How can I help?", "vote": "Six sevens. Answer: 42"}
+REPLIES = {
+    "talk": "Hello! How can I help?",
+    "vote": "Six sevens. Answer: 42",
+    "slow": Reply("word " * 10, delay=0.005),
+}
+PRUNE = "deepconf:threshold=0"
+JSON = {"Content-Type": "application/json"}
 
 
 def request(content, **fields):
@@ -34,19 +44,34 @@ async def post(http, url, body):
         await response.read()
 
 
+async def first_token(http, url, path):
+    """Give the time at which the first word of a reply with no vote arrives."""
+    body = request("slow", temperature=0, stream=True, max_tokens=99)
+    if path == "responses":
+        body["input"] = body.pop("messages")
+    async with http.post(f"{url}/{path}", json=body, raise_for_status=True) as response:
+        await response.content.readuntil(b"word")
+        arrived = time.perf_counter()
+        await response.read()
+    return arrived
+
+
 @asynccontextmanager
-async def gateway(upstream_url):
-    """Gives a client's session, the gateway's URL, and a function that reads its metrics."""
+async def gateway(upstream_url, checkout=None):
+    """Gives a client's session, the gateway's URL, and its process's folder in /proc."""
     async with (
-        serve("--base-url", upstream_url, "--model", "m") as (_, url),
+        serve("--base-url", upstream_url, "--model", "m", checkout=checkout) as (process, url),
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
     ):
+        yield http, url, Path(f"/proc/{process.pid}")
 
-        async def metrics():
-            async with http.get(url.removesuffix("/v1") + "/metrics") as response:
-                return samples(await response.text())
 
-        yield http, url, metrics
+def cpu_seconds(process):
+    return int((process / "schedstat").read_text().split()[0]) / 1e9
+
+
+def megabytes(process, kind="VmRSS"):
+    return int((process / "status").read_text().partition(f"{kind}:")[2].split()[0]) / 1000
 
 
 async def upstream():
@@ -58,7 +83,7 @@ async def upstream():
             server.requests.clear()
 
 
-async def latency(rounds=1000):
+async def latency(rounds=200):
     """Lone requests to an upstream that answers at once, with and without the gateway in turn."""
     command = [sys.executable, "-m", __spec__.name, "upstream"]
     process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
@@ -70,14 +95,19 @@ async def latency(rounds=1000):
                 "small talk, gateway": lambda: post(http, url, request("talk")),
                 "a vote, in the library": lambda: Turn(llm.chat("vote")).run(),
                 "a vote, gateway": lambda: post(http, url, request("vote")),
+                "first token, direct": lambda: first_token(http, direct, "chat/completions"),
+                "first token, chat": lambda: first_token(http, url, "chat/completions"),
+                "first token, responses": lambda: first_token(http, url, "responses"),
+                "first token, messages": lambda: first_token(http, url, "messages"),
             }
             times = defaultdict(list)
             for _ in range(rounds):
                 for name, way in ways.items():
                     await asyncio.sleep(0.005)  # Lets the last one's sockets close.
                     began = time.perf_counter()
-                    await way()
-                    times[name].append(1000 * (time.perf_counter() - began))
+                    outcome = await way()
+                    ended = outcome if isinstance(outcome, float) else time.perf_counter()
+                    times[name].append(1000 * (ended - began))
     finally:
         process.kill()
         await process.wait()
@@ -86,29 +116,63 @@ async def latency(rounds=1000):
         print(f"{name:24} median {cuts[49]:.2f} ms, 99th percentile {cuts[98]:.2f} ms")
 
 
-async def cost():
+async def cost(checkouts):
     """The gateway's CPU time for each trace, and for each token when they come one at a time."""
-    long = Reply("word " * 400 + "Answer: 42", delay=0.02)
-    for name, reply, policy, votes in (
-        ("trace", Reply(["Answer: 42"]), {}, 30),
-        ("token", long, {}, 1),
-        ("token with 20 logprobs", long, {"prune": "deepconf:threshold=0"}, 1),
+    short, long = Reply(["Answer: 42"]), Reply("word " * 200 + "Answer: 42", delay=0.02)
+    frugal = {"schedule": "frugal"}
+    for name, reply, fields, max_n, rounds in (
+        ("trace", short, {"asyncstop": frugal}, "ignore", 30),
+        ("trace, with n upstream", short, {"response_format": {"type": "json_object"}}, 128, 30),
+        ("token", long, {"asyncstop": frugal}, "ignore", 1),
+        ("token with 20 logprobs", long, {"asyncstop": frugal | {"prune": PRUNE}}, "ignore", 1),
+        ("token passed on live", long, {"temperature": 0, "stream": True}, "ignore", 2),
     ):
-        body = request("q", asyncstop=policy | {"schedule": "frugal"})
-        async with LoopbackServer(reply) as server, gateway(server.url) as (http, url, metrics):
-            before = await metrics()
-            for _ in range(votes):
-                await asyncio.gather(*(post(http, url, body) for _ in range(20)))
-            after = await metrics()
-        seconds = after["process_cpu_seconds_total",] - before["process_cpu_seconds_total",]
-        count = sum(got.tokens for got in server.requests)
-        print(f"CPU for each {name}: {1e6 * seconds / count:.0f} µs")
+        reply = Reply(['{"a":1}']) if "response_format" in fields else reply
+        async with LoopbackServer(reply, max_n=max_n) as server, AsyncExitStack() as stack:
+            gateways = [await stack.enter_async_context(gateway(server.url, c)) for c in checkouts]
+            seconds, tokens = Counter(), Counter()
+            for http, url, _ in gateways:  # The first request loads modules and learns about `n`.
+                await post(http, url, request("q", **fields))
+            for _ in range(rounds):
+                for place, (http, url, process) in enumerate(gateways):
+                    server.requests.clear()
+                    seconds[place] -= cpu_seconds(process)
+                    await asyncio.gather(
+                        *(post(http, url, request("q", **fields)) for _ in range(20))
+                    )
+                    seconds[place] += cpu_seconds(process)
+                    tokens[place] += sum(got.tokens for got in server.requests)
+        each = " against ".join(f"{1e6 * seconds[place] / tokens[place]:.0f}" for place in tokens)
+        print(f"CPU for each {name}: {each} µs")
+
+
+async def memory(checkout, clients):
+    """The gateway's peak memory when `clients` each send a 15 MB prompt at once, and get a vote."""
+    body = json.dumps(request("word " * 3_000_000)).encode()
+
+    def reply(got):
+        got.body["messages"] = [{"role": "user", "content": "long"}]  # Spares the upstream's own.
+        return Reply("Answer: 42", delay=0.1)
+
+    async def send():
+        with suppress(aiohttp.ClientConnectionError):
+            data = io.BytesIO(body)
+            async with http.post(f"{url}/chat/completions", data=data, headers=JSON) as response:
+                await response.read()
+                return response.status
+
+    async with LoopbackServer(reply) as server, gateway(server.url, checkout) as running:
+        http, url, process = running
+        idle = megabytes(process)
+        statuses = Counter(await asyncio.gather(*(send() for _ in range(clients))))
+        peak = megabytes(process, "VmHWM")
+    print(f"{clients} of 15 MB: {idle:.0f} MB idle, {peak:.0f} at the peak; {dict(statuses)}")
 
 
 async def crowd(seconds, clients=200):
     """Clients ask again and again, half of them streaming. Every third leaves in mid-request."""
     dice = random.Random(0)
-    closed, left, done, memory = {}, {}, Counter(), []
+    closed, left, done, sizes = {}, {}, Counter(), []
 
     def model(messages, **settings):
         name = messages[0]["content"]
@@ -137,15 +201,15 @@ async def crowd(seconds, clients=200):
             left[name] = time.monotonic()
             done["left early" if leaves else "answered"] += 1
 
-    async with LoopbackServer(model=model) as server, gateway(server.url) as (http, url, metrics):
-        idle = (await metrics())["process_resident_memory_bytes",]
+    async with LoopbackServer(model=model) as server, gateway(server.url) as (http, url, process):
+        idle = megabytes(process)
         end = time.monotonic() + seconds
         async with asyncio.TaskGroup() as tasks:
             for number in range(clients):
                 tasks.create_task(client(number))
             while time.monotonic() < end:
                 await asyncio.sleep(10)
-                memory.append((await metrics())["process_resident_memory_bytes",])
+                sizes.append(megabytes(process))
         await asyncio.sleep(1)
         still_open = server.open
     lags = [1000 * (closed[n] - left[n]) for n in closed if n.startswith("leaver")]
@@ -156,19 +220,31 @@ async def crowd(seconds, clients=200):
         "from a client leaving to its last stream closing: "
         f"median {statistics.median(lags):.1f} ms, most {max(lags):.0f} ms"
     )
-    print(f"MB idle: {idle / 1e6:.0f}; every 10 s: {', '.join(f'{m / 1e6:.1f}' for m in memory)}")
+    print(f"MB idle: {idle:.0f}; every 10 s: {', '.join(f'{size:.1f}' for size in sizes)}")
     assert not still_open
+
+
+async def main(parts, seconds, against):
+    checkouts = [None, against] if against else [None]
+    for part in parts:
+        if part == "memory":
+            for checkout in checkouts:
+                await memory(checkout, 1)
+            await memory(None, 256)
+        elif part == "cost":
+            await cost(checkouts)
+        elif part == "crowd":
+            await crowd(seconds)
+        else:
+            await {"latency": latency, "upstream": upstream}[part]()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["latency", "cost", "crowd"])
+    parser.add_argument("parts", nargs="*", default=["latency", "cost", "memory", "crowd"])
     parser.add_argument("--seconds", type=int, default=60, help="How long the crowd stays.")
+    parser.add_argument("--against", metavar="FOLDER", help="Another checkout to compare with.")
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     )
-    arguments = parser.parse_args()
-    parts = {"latency": latency, "cost": cost, "upstream": upstream}
-    parts["crowd"] = lambda: crowd(arguments.seconds)
-    for chosen in arguments.parts:
-        asyncio.run(parts[chosen]())
+    asyncio.run(main(**vars(parser.parse_args())))

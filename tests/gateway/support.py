@@ -1,7 +1,9 @@
 """A gateway in front of a loopback upstream, and clients for it."""
 
 import asyncio
+import io
 import json
+import os
 import sys
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -74,8 +76,9 @@ class Stack:
             return Answer(response.status, response.headers, await response.text())
 
     async def chat(self, headers=None, **fields):
-        body = {"model": "any", "messages": QUESTION} | fields
-        return await self.send("POST", "/v1/chat/completions", json=body, headers=headers)
+        body = io.BytesIO(json.dumps({"model": "any", "messages": QUESTION} | fields).encode())
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        return await self.send("POST", "/v1/chat/completions", data=body, headers=headers)
 
     async def metrics(self):
         return samples((await self.send("GET", "/metrics")).text)
@@ -131,11 +134,13 @@ async def stack(reply="Six sevens. Answer: 42", *, limits=None, api="chat", serv
 
 
 @asynccontextmanager
-async def serve(*flags):
-    """The real command, and its URL."""
+async def serve(*flags, checkout=None):
+    """The real command, and its URL. A benchmark may name another `checkout` to run it from."""
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-W", "error", "-m", "asyncstop", "serve", "--port", "0", *flags),
         stderr=asyncio.subprocess.PIPE,
+        cwd=checkout,
+        env=checkout and os.environ | {"PYTHONPATH": checkout},
     )
     try:
         while (line := await process.stderr.readline()).startswith(b"MOCK"):
