@@ -1,6 +1,7 @@
 """``asyncstop serve``."""
 
 import asyncio
+import gc
 import inspect
 import logging
 import signal
@@ -16,6 +17,11 @@ from asyncstop.cli._options import Command, endpoint_options, rules_options
 from asyncstop.gateway import Gateway
 from asyncstop.gateway.config import Configured, configure, load_config
 from asyncstop.strategies import Endpoint, Rules
+
+if sys.platform == "win32":
+    from asyncio import new_event_loop
+else:
+    from uvloop import new_event_loop
 
 _OPEN_FILES = 65_536
 _OF_THE_GATEWAY = ("host", "port", "max_body", "max_memory", "heartbeat", "drain")
@@ -99,8 +105,8 @@ def serve(config: str | None, endpoint: Endpoint, rules: Rules, **flags: Any) ->
     )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     _allow_many_sockets()
-    with suppress(asyncio.CancelledError):
-        asyncio.run(_serve(gateway, models))
+    with suppress(asyncio.CancelledError), asyncio.Runner(loop_factory=new_event_loop) as runner:
+        runner.run(_serve(gateway, models))
 
 
 async def _serve(gateway: Gateway, models: Mapping[str, Configured]) -> None:
@@ -112,6 +118,9 @@ async def _serve(gateway: Gateway, models: Mapping[str, Configured]) -> None:
                 click.echo(f"Loading {model.upstream_name} ...", err=True)
             await stack.enter_async_context(model.backend)
         await stack.enter_async_context(gateway)
+        # Most of a request's objects die by their counts, so look for cycles less often.
+        gc.freeze()
+        gc.set_threshold(20_000)
         task = asyncio.current_task()
         assert task is not None
         # The first signal ends the wait below, and a second the drain that follows it.

@@ -50,7 +50,8 @@ def declined(traces: Sequence[Trace]) -> Result | None:
 
 def counts(traces: Sequence[Trace]) -> Counts:
     """What these traces used, in all."""
-    return Counts(sum(t.prompt_tokens for t in traces), sum(t.tokens for t in traces))
+    each = ((t.prompt_tokens, t.tokens, t.cache_read_tokens) for t in traces)
+    return Counts(*map(sum, zip(*each, strict=True)))
 
 
 def progress(snapshot: Snapshot) -> Json | None:
