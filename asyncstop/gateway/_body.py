@@ -1,6 +1,7 @@
 """Receiving a request's JSON, within limits of size and time, and the memory that all share."""
 
 import asyncio
+import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -57,6 +58,7 @@ class Memory:
         self.used = 0
         self._limit = limit
         self._claims: set[Claim] = set()
+        self._given_up = 0
 
     @contextmanager
     def claim(self) -> Iterator[Claim]:
@@ -66,7 +68,7 @@ class Memory:
             yield claim
         finally:
             self._claims.remove(claim)
-            self.used -= claim.size
+            self._release(claim)
 
     def resize(self, claim: Claim, size: int) -> None:
         """Make `claim` this large, or raise `ApiError`."""
@@ -87,8 +89,17 @@ class Memory:
             if short > 0 and other.evict:
                 other.evict()
                 short -= other.size
-                self.used -= other.size
-                other.size, other.evict = 0, None
+                self._release(other)
+
+    def _release(self, claim: Claim) -> None:
+        self.used -= claim.size
+        self._given_up += max(0, claim.size - _CONNECTION)
+        claim.size, claim.evict = 0, None
+        # Runs and errors leave their prompts in cycles, and Python's collector counts objects, not
+        # bytes. It is called a moment later, when the request's tasks have let go of them.
+        if self._given_up > self._limit / 8:
+            self._given_up = 0
+            asyncio.get_running_loop().call_later(0.01, gc.collect)
 
 
 async def read_json(request: web.Request, memory: Memory, claim: Claim) -> Json:
@@ -101,16 +112,26 @@ async def read_json(request: web.Request, memory: Memory, claim: Claim) -> Json:
     return body
 
 
-async def _receive(request: web.Request, memory: Memory, claim: Claim) -> bytearray:
-    data, limit = bytearray(), request.client_max_size
+async def _receive(request: web.Request, memory: Memory, claim: Claim) -> bytes:
+    pieces: list[bytes] = []
+    size, limit = 0, request.client_max_size
+
+    def evict() -> None:
+        pieces.clear()  # At once, since its memory has been given to another.
+        if not patience.expired():
+            patience.reschedule(0)
+
+    claim.evict = evict
     try:
         async with asyncio.timeout(UPLOAD_TIMEOUT) as patience:
-            claim.evict = lambda: None if patience.expired() else patience.reschedule(0)
-            while claim.evict and not request.content.at_eof():
-                if (request.content_length or 0) > limit or len(data) > limit:
-                    break
-                memory.resize(claim, _CONNECTION + len(data))
-                data += await request.content.readany()
+            while claim.evict:
+                if max(request.content_length or 0, size) > limit:
+                    raise ApiError(413, "request_too_large", f"The body is over {limit:,} bytes.")
+                memory.resize(claim, _CONNECTION + _COPIES * size)
+                if request.content.at_eof():
+                    return b"".join(pieces)
+                pieces.append(await request.content.readany())
+                size += len(pieces[-1])
     except web.RequestPayloadError:
         raise invalid("The body does not match its Content-Encoding or its length.") from None
     except TimeoutError:
@@ -118,15 +139,12 @@ async def _receive(request: web.Request, memory: Memory, claim: Claim) -> bytear
             message = f"The body took over {UPLOAD_TIMEOUT:g} seconds to arrive."
             raise ApiError(408, "request_timeout", message) from None
     finally:
-        evicted, claim.evict = claim.evict is None, None
-    if evicted:
-        raise _out_of_memory()
-    if max(request.content_length or 0, len(data)) > limit:
-        raise ApiError(413, "request_too_large", f"The body is over {limit:,} bytes.")
-    return data
+        claim.evict = None
+        pieces.clear()  # An error's traceback would keep them.
+    raise _out_of_memory()
 
 
-def _decode(data: bytearray) -> Json:
+def _decode(data: bytes) -> Json:
     # Brackets inside strings count too, hence the slack: this only keeps decoding itself quick.
     if data.count(b"[") + data.count(b"{") > 2 * MAX_VALUES:
         raise _too_many_values()

@@ -45,7 +45,7 @@ async def test_stalled_uploads_take_no_places():
 
 
 async def test_a_stalled_upload_gives_its_memory_to_a_real_request():
-    async with stack("Hello!", max_memory=8 * MIB) as s, stalled_upload(s, 3 * MIB) as stalled:
+    async with stack("Hello!", max_memory=8 * MIB) as s, stalled_upload(s, MIB) as stalled:
         await until_holding(s, 3 * MIB)
         assert (await s.chat(messages=prompt(MIB))).status == 200
         assert b" 429 " in await stalled.readline()
