@@ -14,8 +14,10 @@ from asyncstop._wire.serving import ApiError, Encoder, ServedApi
 READER_TIMEOUT = 60.0
 """The seconds that a client may leave its response unread, while it holds a place."""
 
+_NEVER_BLOCKS = 2**15  # A transport takes twice this many bytes before it makes a writer wait.
 
-class Responder:
+
+class ResponseWriter:
     """The response to one request, with its errors in the shape of `api`.
 
     Attributes:
@@ -35,16 +37,20 @@ class Responder:
 
     async def send(self, data: bytes) -> None:
         """Send the next bytes of a 200."""
-        if data:
-            self._sent_at = time.monotonic()
-            response = await self._begin() if self._begun is None else self._begun
-            try:
-                async with asyncio.timeout(READER_TIMEOUT):
-                    await response.write(data)
-            except TimeoutError:
-                if self._request.transport:
-                    self._request.transport.abort()
-                raise ConnectionAbortedError("The client stopped reading") from None
+        if not data:
+            return
+        self._sent_at = time.monotonic()
+        response = await self._begin() if self._begun is None else self._begun
+        transport = self._request.transport
+        if transport is None or transport.get_write_buffer_size() + len(data) < _NEVER_BLOCKS:
+            await response.write(data)
+            return
+        try:
+            async with asyncio.timeout(READER_TIMEOUT):
+                await response.write(data)
+        except TimeoutError:
+            transport.abort()
+            raise ConnectionAbortedError("The client stopped reading") from None
 
     async def keep_alive(self, heartbeat: float) -> float:
         """Send bytes that clients skip, if `heartbeat` seconds were silent. Give the next wait.
@@ -58,7 +64,7 @@ class Responder:
 
     async def finish(self, data: bytes) -> web.StreamResponse:
         """Send the last bytes of a 200."""
-        if self._begun is None and len(data) < 2**16:  # One write, which cannot block.
+        if self._begun is None and len(data) < _NEVER_BLOCKS:
             return web.Response(body=data, headers=self._headers())
         await self.send(data)
         assert self._begun is not None

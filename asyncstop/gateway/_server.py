@@ -24,18 +24,18 @@ from asyncstop._wire.serving import Json, ServedApi
 from asyncstop.gateway._access import KEY_VARIABLE, Access
 from asyncstop.gateway._body import Claim, Memory, read_json
 from asyncstop.gateway._errors import api_error, shutting_down
-from asyncstop.gateway._exchange import Exchange
 from asyncstop.gateway._metrics import Metrics
 from asyncstop.gateway._models import MAX_REQUESTS, MAX_STREAMS, Embeddings, Models, ServedModel
+from asyncstop.gateway._replier import Replier
 from asyncstop.gateway._request import read_chat
-from asyncstop.gateway._response import Responder
+from asyncstop.gateway._response import ResponseWriter
 from asyncstop.sources import Model
 from asyncstop.strategies import Rules
 
 CLIENT_LEFT = 499
 """The status in the metrics for a client that left first, as in nginx's logs."""
 
-_RESPONDER = web.RequestKey("responder", Responder)
+_WRITER = web.RequestKey("writer", ResponseWriter)
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -137,7 +137,12 @@ class Gateway:
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics.serve)
         self._runner = web.AppRunner(
-            app, handler_cancellation=True, access_log=None, logger=_http_log, shutdown_timeout=2
+            app,
+            handler_cancellation=True,
+            access_log=None,
+            logger=_http_log,
+            shutdown_timeout=2,
+            read_bufsize=2**14,  # What waits in a connection's buffer is not in `max_memory`.
         )
         await self._runner.setup()
         self._site = web.TCPSite(self._runner, self._host, self._port, backlog=1024)
@@ -173,7 +178,7 @@ class Gateway:
     async def _serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Surrounds every request, those for unknown paths included."""
         is_anthropic = "/messages" in request.path or "Anthropic-Version" in request.headers
-        responder = request[_RESPONDER] = Responder(request, MESSAGES if is_anthropic else CHAT)
+        writer = request[_WRITER] = ResponseWriter(request, MESSAGES if is_anthropic else CHAT)
         status = CLIENT_LEFT
         try:
             self._access.check(request)
@@ -187,29 +192,29 @@ class Gateway:
                 return web.Response(status=status)  # Nobody is there to be told.
             told = api_error(error, request)
             status = told.status
-            return await responder.fail(told)
+            return await writer.fail(told)
         finally:
             self._metrics.count_request(request, status)
 
     async def _converse(self, api: ServedApi, request: web.Request) -> web.StreamResponse:
-        responder = request[_RESPONDER]
+        writer = request[_WRITER]
         with self._admitted() as claim:
             body = await read_json(request, self._memory, claim)
             chat = read_chat(api.to_chat(body))
             upstream = self._models.find(chat.model)
-            responder.encoder = encoder = api.encoder(body | {"stream": chat.stream}, upstream.name)
+            writer.encoder = encoder = api.encoder(body | {"stream": chat.stream}, upstream.name)
             del body  # A translated prompt may be a copy.
             with upstream.place():
-                exchange = Exchange(upstream, responder, self._metrics, self._heartbeat)
-                return await exchange.answer(chat, encoder)
+                replier = Replier(upstream, writer, self._metrics, self._heartbeat)
+                return await replier.answer(chat, encoder)
 
     async def _embed(self, request: web.Request) -> web.StreamResponse:
         with self._admitted() as claim:
             body = await read_json(request, self._memory, claim)
             upstream, source = self._models.embeddings(body)
             with upstream.place():
-                exchange = Exchange(upstream, request[_RESPONDER], self._metrics, self._heartbeat)
-                return await exchange.forward(source)
+                replier = Replier(upstream, request[_WRITER], self._metrics, self._heartbeat)
+                return await replier.forward(source)
 
     @contextmanager
     def _admitted(self) -> Iterator[Claim]:

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from asyncstop.gateway import _exchange, _response
+from asyncstop.gateway import _replier, _response
 from asyncstop.strategies import Rules
 from asyncstop.testing import Reply
 from tests.gateway.support import QUESTION, SEED, UPSTREAM_APIS, WEATHER, in_launch_order, stack
@@ -39,7 +39,7 @@ every_protocol = pytest.mark.parametrize("pieces", [chat_pieces, responses_piece
 
 @pytest.fixture
 def _quick_progress(monkeypatch):
-    monkeypatch.setattr(_exchange, "PROGRESS_EVERY", 0.001)
+    monkeypatch.setattr(_replier, "PROGRESS_EVERY", 0.001)
 
 
 async def text_that_comes_before(release, pieces):

@@ -16,7 +16,7 @@ from asyncstop.gateway._metrics import Metrics
 from asyncstop.gateway._models import Upstream
 from asyncstop.gateway._relay import Relay
 from asyncstop.gateway._request import Chat
-from asyncstop.gateway._response import Responder
+from asyncstop.gateway._response import ResponseWriter
 from asyncstop.results import Result
 from asyncstop.sources import Chunk, Source, TraceRequest, describe
 from asyncstop.strategies import TurnRules
@@ -26,13 +26,13 @@ PROGRESS_EVERY = 0.5
 """The seconds between a streamed vote's reports, while they differ."""
 
 
-class Exchange:
+class Replier:
     """One request's dealings with its upstream. If the client leaves, aiohttp cancels it."""
 
     def __init__(
-        self, upstream: Upstream, responder: Responder, metrics: Metrics, heartbeat: float
+        self, upstream: Upstream, writer: ResponseWriter, metrics: Metrics, heartbeat: float
     ) -> None:
-        self._upstream, self._responder = upstream, responder
+        self._upstream, self._writer = upstream, writer
         self._metrics, self._heartbeat = metrics, heartbeat
         self._began = time.monotonic()
         self._has_output = False
@@ -61,9 +61,9 @@ class Exchange:
         async with aclosing(chunks_of(source, request)) as chunks:
             async for chunk in chunks:
                 meter.add(chunk)
-                await self._responder.send(chunk.payload)
+                await self._writer.send(chunk.payload)
         self._metrics.count_usage(self._upstream.name, (), meter.counts())
-        return await self._responder.finish(b"")
+        return await self._writer.finish(b"")
 
     async def _answer(self, chat: Chat, encoder: Encoder) -> web.StreamResponse:
         plan = self._upstream.planner.plan(chat)
@@ -78,12 +78,12 @@ class Exchange:
         self._metrics.count_reply(voted=voted, abstained=abstained, seconds=seconds)
         extra = {"asyncstop": _outcome.summary(result) | {"ignored": chat.ignored}}
         data += b"".join(map(encoder.end, range(chat.n - 1))) + encoder.end(chat.n - 1, extra)
-        return await self._responder.finish(data + encoder.finish(counts, extra))
+        return await self._writer.finish(data + encoder.finish(counts, extra))
 
     async def _relay(self, relay: Relay, encoder: Encoder) -> Result:
         def emit(chunk: Chunk) -> Awaitable[None]:
             self._has_output = True
-            return self._responder.send(encoder.add(chunk))
+            return self._writer.send(encoder.add(chunk))
 
         try:
             async with self._keeping_alive():
@@ -126,10 +126,10 @@ class Exchange:
         async def report() -> None:
             with suppress(ConnectionError):  # The request's own task is being cancelled.
                 while True:
-                    wait = await self._responder.keep_alive(self._heartbeat)
+                    wait = await self._writer.keep_alive(self._heartbeat)
                     await asyncio.sleep(min(wait, PROGRESS_EVERY) if news else wait)
                     if news:
-                        await self._responder.send(news())
+                        await self._writer.send(news())
 
         reporting = asyncio.create_task(report())
         try:
