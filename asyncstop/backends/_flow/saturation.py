@@ -116,7 +116,8 @@ class _Queueing:
     def __init__(self) -> None:
         self.slots: int | None = None
         self._freed: deque[_Ended] = deque(maxlen=64)
-        self._level = 1
+        self._level = 1  # The number of slots that the streak suggests.
+        self._peak = 0  # The most streams at once since requests began to wait.
         self._points = self.PROOF // 3
         self._last_delay = math.inf
         self._since_sign = 0
@@ -132,16 +133,20 @@ class _Queueing:
         self._since_sign += 1
         if producing > (self.slots or math.inf) or self._since_sign > self.PATIENCE:
             self.slots = None
+        self._peak = max(self._peak, producing)
         freed = self._freed.popleft() if self._freed else None
-        if producing <= self._level and (freed is None or freed.ended_at <= sent_at):
-            return  # A slot was free when it was sent, which shows nothing.
-        if freed and producing <= self._level and (points := self._handover(freed, sent_at, now)):
+        if freed is None or freed.ended_at <= sent_at:  # A slot was free when it was sent.
+            self._last_delay = now - sent_at
+            if producing <= self._level:
+                return
+        elif self._peak == self._level and (points := self._handover(freed, sent_at, now)):
             self._points += points
             if self._points >= self.PROOF or (self._points > 2 and self.slots == self._level):
                 self.slots, self._since_sign = self._level, 0
-        else:
-            self._level, self._points = producing, 0
-            self._freed.clear()
+            return
+        self._level = self._peak = producing
+        self._points = 0
+        self._freed.clear()
 
     def ended(self, sent_at: float, started_at: float, now: float) -> None:
         self._freed.append(_Ended(sent_at, started_at, now))
@@ -149,6 +154,7 @@ class _Queueing:
     def drained(self) -> None:
         """No request is waiting, so the slots that are free now will not be handed over."""
         self._freed.clear()
+        self._peak = 0
 
     def _handover(self, freed: _Ended, sent_at: float, now: float) -> int:
         """How unlike chance it is that a request started now, in the slot that `freed` had."""

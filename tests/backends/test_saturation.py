@@ -1,0 +1,131 @@
+"""Noticing a full server from timing, against simulated servers on the virtual clock."""
+
+import asyncio
+import random
+
+import anyio
+import pytest
+
+from asyncstop import Chunk, TraceRequest
+from asyncstop.backends import Limits, limited
+from asyncstop.sources import DescribedSource, Profile, SourceInfo
+from asyncstop.testing import run_virtual
+
+LATENCIES = {
+    "steady": lambda dice: dice.uniform(0.29, 0.31),
+    "spread": lambda dice: dice.uniform(0.1, 2),
+    "long tail": lambda dice: dice.lognormvariate(-0.7, 0.8),
+    "thinking": lambda dice: dice.uniform(3, 40),
+}
+
+
+class Server:
+    """Streams `tokens` tokens, give or take a third, and notes what the client thinks of it.
+
+    Args:
+        slots: How many streams it serves at once. The others wait, and are served in any order.
+        slowdown: A token takes as long as the streams being served, to this power.
+        burst: How many tokens it holds back and sends together.
+    """
+
+    def __init__(self, tokens, *, slots=10**6, slowdown=0, latency=None, burst=1, seed=0):
+        self.tokens, self.slots, self.slowdown, self.burst = tokens, slots, slowdown, burst
+        self.latency = latency or (lambda dice: dice.uniform(0.04, 0.05))
+        self.dice = random.Random(seed)
+        self.serving, self.queue, self.verdicts = 0, [], []
+        self.source = limited(lambda: self.trace, Limits())()
+
+    async def trace(self, request):
+        dice = self.dice
+        if self.serving >= self.slots:
+            self.queue.append(turn := anyio.Event())
+            await turn.wait()
+        else:
+            self.serving += 1
+        await anyio.sleep(self.latency(dice))
+        speed = dice.uniform(0.01, 0.03)
+        for _ in range(max(1, round(self.tokens * dice.uniform(0.67, 1.33) / self.burst))):
+            await anyio.sleep(self.burst * speed * dice.uniform(0.5, 1.5) * self.load)
+            yield Chunk("x", tokens=self.burst)
+        self.verdicts.append(self.source.info.profile.saturated)
+        if self.queue:
+            self.queue.pop(dice.randrange(len(self.queue))).set()
+        else:
+            self.serving -= 1
+
+    @property
+    def load(self):
+        return self.serving**self.slowdown
+
+    def vote(self, votes=1, *, traces=7, at_once=1):
+        """Send these votes, and say for each trace whether the server seemed full at its end."""
+
+        async def read():
+            async for _ in self.source(TraceRequest(0, 0)):
+                pass
+
+        async def user():
+            for _ in range(votes):
+                await asyncio.gather(*(read() for _ in range(traces)))
+
+        async def main():
+            await asyncio.gather(*(user() for _ in range(at_once)))
+
+        self.verdicts = []
+        run_virtual(main())
+        return self.verdicts
+
+
+@pytest.mark.parametrize(("tokens", "by_trace"), [(150, 0), (40, 2), (3, 9)])
+def test_one_slot_is_noticed_early(tokens, by_trace):
+    """During the first reply if that is long, and it holds once the runs turn frugal."""
+    server = Server(tokens, slots=1)
+    assert all(server.vote(2)[by_trace:])
+    assert all(server.vote(20, traces=3))
+
+
+def test_a_few_slots_are_noticed():
+    """As for a server with two."""
+    assert all(Server(100, slots=2).vote(6)[-7:])
+
+
+def test_many_slots_are_full_only_under_a_crowd():
+    """One run alone may speculate again."""
+    server = Server(100, slots=16)
+    assert sum(server.vote(2, at_once=12)) > 50
+    assert not any(server.vote(3))
+
+
+@pytest.mark.parametrize("slowdown", [0.7, 1])
+def test_a_server_that_slows_every_stream_is_noticed_in_the_first_run(slowdown):
+    """And it holds once the runs turn frugal."""
+    server = Server(60, slowdown=slowdown)
+    assert server.vote()[-1]
+    assert all(server.vote(20, traces=3))
+
+
+@pytest.mark.parametrize("full", [{"slots": 1}, {"slowdown": 1}])
+def test_it_recovers(full):
+    """Although no spare trace is sent to find that out."""
+    server = Server(60)
+    assert not any(server.vote(3))
+    vars(server).update(full)
+    assert server.vote(4)[-1]
+    server.slots, server.slowdown = 10**6, 0
+    assert not any(server.vote(20, traces=3)[-9:])
+
+
+@pytest.mark.parametrize("latency", LATENCIES)
+@pytest.mark.parametrize(("tokens", "burst"), [(1, 1), (4, 1), (40, 1), (150, 25)])
+def test_a_hosted_api_raises_no_alarm(latency, tokens, burst):
+    """However its latency varies, for one user or many, and also with a slight slowdown."""
+    server = Server(tokens, latency=LATENCIES[latency], burst=burst, slowdown=0.1)
+    assert not any(server.vote(10) + server.vote(2, at_once=6))
+
+
+def test_a_backend_that_knows_it_is_saturated_is_believed():
+    """As the embedded model does on a CPU."""
+    server, profile = Server(40), Profile(saturated=True)
+    described = DescribedSource(server.trace, SourceInfo(profile=profile))
+    server.source = limited(lambda: described, Limits())()
+    assert all(server.vote(2))
