@@ -139,11 +139,14 @@ class _Queueing:
             self._last_delay = now - sent_at
             if producing <= self._level:
                 return
-        elif self._peak == self._level and (points := self._handover(freed, sent_at, now)):
-            self._points += points
-            if self._points >= self.PROOF or (self._points > 2 and self.slots == self._level):
-                self.slots, self._since_sign = self._level, 0
-            return
+        elif self._peak == self._level:
+            points = self._handover(freed, sent_at, now)
+            # Chance seldom gives strictly one stream at a time, so there one miss is forgiven.
+            if points or self._level == 1:
+                self._points = min(max(self._points + (points or -3), 0), self.PROOF)
+                if self._points == self.PROOF or (points and self.slots == self._level):
+                    self.slots, self._since_sign = self._level, 0
+                return
         self._level = self._peak = producing
         self._points = 0
         self._freed.clear()
@@ -157,7 +160,7 @@ class _Queueing:
         self._peak = 0
 
     def _handover(self, freed: _Ended, sent_at: float, now: float) -> int:
-        """How unlike chance it is that a request started now, in the slot that `freed` had."""
+        """Points for how unlike chance it is that a request started now, in `freed`'s slot."""
         delay, last_delay = now - freed.ended_at, self._last_delay
         self._last_delay = delay
         # How long the request went unserved for each slot, while the other stream was running.
