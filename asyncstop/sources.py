@@ -113,6 +113,7 @@ class TraceRequest:
         run_order: Lower for a run that started earlier, so that a queue can serve it first.
         stopped_by: Describes the rules by which the run may close its traces early; empty if it
             reads them all to the end. Those that do finish under such rules are not a fair sample.
+        may_wait: True for a spare that the default schedule chose, which a backend may put off.
     """
 
     index: int
@@ -124,6 +125,7 @@ class TraceRequest:
     n: int = 1
     run_order: int = 0
     stopped_by: str = ""
+    may_wait: bool = False
 
 
 Source: TypeAlias = Callable[[TraceRequest], AsyncIterator[Chunk | str]]

@@ -1,17 +1,27 @@
 """`Turn`: a vote on one turn of a chat, for agent frameworks and the gateway."""
 
-from collections.abc import Sequence
-from typing import Any, final
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, final
 
-from asyncstop._voting.turns import TurnVoting
+from asyncstop import _checks
+from asyncstop._voting.comparing import Comparison, Schemas, is_field
+from asyncstop._voting.schemas import Schema, tool_schemas
+from asyncstop._voting.settings import VoteSettings
+from asyncstop._voting.turns import TurnVoting, compares_fields
 from asyncstop.answers import JSON, FinalAnswer
-from asyncstop.controller import Controller
 from asyncstop.driver import Run
 from asyncstop.errors import AsyncstopError
 from asyncstop.results import Result, Trace
-from asyncstop.sources import Source
+from asyncstop.rules import Abstain, PerField
+from asyncstop.sources import Source, describe
 
-__all__ = ["Abstained", "Turn", "reply_of"]
+__all__ = ["ANY_OBJECT", "Abstained", "Turn", "check_options", "fields_among", "reply_of"]
+
+ANY_OBJECT: Mapping[str, Any] = {"type": "object"}
+"""The schema of output that may have any field, as in JSON mode."""
+
+_Tools: TypeAlias = bool | Sequence[Mapping[str, Any]]
+_Structured: TypeAlias = bool | Mapping[str, Any]
 
 
 @final
@@ -21,15 +31,21 @@ class Turn(Run):
     One trace goes first. If it has nothing to vote on, or is truncated, it is the reply; if it
     fails, another takes its place, up to three in all. Get the reply with `reply_of`.
 
+    Free text in a call or in JSON, such as a search query or a note, is not compared. The reply is
+    the most typical of those that agree on all the rest.
+
     Args:
         source: Opens one reply. A tool call is the text that `canonical_tool_calls` gives.
-        tools: Whether the model may call a tool. Once a vote is under way, replies in free text
-            count together as the answer ``"[]"``: no call.
-        structured: Whether any reply but a tool call is JSON. It implies `always`.
-        always: Start the vote at once, as when the request requires a tool call. If no trace
-            votes, the first whole one is the reply, unless `abstain` is set.
-        ignore: Tools' arguments and fields of JSON output, named as for `PerField`, that are left
-            out of the comparison: say, an explanation that is never worded the same twice.
+        tools: The definitions of the tools that the model may call, or True to use the source's.
+            Once a vote is under way, replies in free text count together as the answer ``"[]"``:
+            no call.
+        structured: The JSON Schema of any reply but a tool call, or True for any JSON. It implies
+            `always`.
+        always: Start the vote at once, as when the request requires a tool call; `abstain` implies
+            it. If no trace votes, the first whole one is the reply, unless `abstain` is set.
+        ignore: More arguments and fields to leave out of the comparison, by dotted path. A tool's
+            name may go in front, as in ``"search.limit"``.
+        exact: Those that have to agree although they look like free text.
         deadline: As for `Controller`.
         token_budget: Likewise.
         token_events: Likewise.
@@ -38,31 +54,109 @@ class Turn(Run):
             nor do `key` and `equal`.
 
     Raises:
-        ValueError: As for `Controller`, or `vote` is `PerField`, whose answer is no one reply.
+        ValueError: As for `Controller`; or `vote` is `PerField`, whose answer is no one reply; or
+            a name in `ignore` or `exact` is no field of the tools or the output. With no
+            definitions to go by, the run raises that if no reply has the field.
     """
 
     def __init__(
         self,
         source: Source,
         *,
-        tools: bool = False,
-        structured: bool = False,
+        tools: _Tools = False,
+        structured: _Structured = False,
         always: bool = False,
-        ignore: Sequence[str] = (),
+        ignore: Collection[str] = (),
+        exact: Collection[str] = (),
         deadline: float | None = None,
         token_budget: int | None = None,
         token_events: bool = False,
         **options: Any,
     ) -> None:
-        if options.get("extract") is None:
-            options["extract"] = JSON() if structured else FinalAnswer(bare=False)
-        settings = Controller(source, **options)._policy.settings
-        super().__init__(
-            TurnVoting(source, settings, tools=tools, always=always or structured, ignore=ignore),
-            deadline=deadline,
-            token_budget=token_budget,
-            token_events=token_events,
+        _check_names(ignore, exact)
+        settings = _settings(options, structured=structured is not False)
+        if tools is True:
+            tools = (describe(source).identity or {}).get("request", {}).get("tools") or True
+        schemas = _schemas(tools, structured, settings)
+        is_described = tools is not True and (None in schemas or not compares_fields(settings))
+        policy = TurnVoting(
+            source,
+            settings,
+            Comparison(schemas, ignore, exact, is_described=is_described),
+            tools=bool(tools),
+            always=always or structured is not False,
         )
+        super().__init__(
+            policy, deadline=deadline, token_budget=token_budget, token_events=token_events
+        )
+
+
+def check_options(
+    *,
+    ignore: Collection[str] = (),
+    exact: Collection[str] = (),
+    deadline: float | None = None,
+    token_budget: int | None = None,
+    token_events: bool = False,
+    **options: Any,
+) -> None:
+    """Raise now what any `Turn` with these options would raise, whatever its request."""
+    _check_names(ignore, exact)
+    _checks.within("deadline", 1 if deadline is None else deadline, "(0, inf]")
+    _checks.whole("token_budget", 1 if token_budget is None else token_budget)
+    _settings(options, structured=False)
+
+
+def fields_among(
+    names: Collection[str],
+    *,
+    tools: Sequence[Mapping[str, Any]] = (),
+    structured: Mapping[str, Any] | Literal[False] = False,
+    **options: Any,
+) -> list[str]:
+    """Those of `names` that a `Turn` with these arguments would take in `ignore` or `exact`.
+
+    It is for a list that serves turns of many kinds, such as a gateway's.
+    """
+    if not names:
+        return []
+    reading = {name: options[name] for name in ("extract", "key", "equal") if name in options}
+    schemas = _schemas(tools, structured, _settings(reading, structured=structured is not False))
+    return [name for name in names if is_field(name, schemas)]
+
+
+def _check_names(ignore: Collection[str], exact: Collection[str]) -> None:
+    for option, names in (("ignore", ignore), ("exact", exact)):
+        if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+            raise TypeError(f"{option} must be a list of field names, not {names!r}")
+    if both := sorted({*ignore} & {*exact}):
+        raise ValueError(f"{both[0]!r} cannot be in both ignore and exact")
+
+
+def _settings(options: Mapping[str, Any], *, structured: bool) -> VoteSettings:
+    given = dict(options)
+    if given.get("extract") is None:
+        given["extract"] = JSON() if structured else FinalAnswer(bare=False)
+    if isinstance(given.get("abstain"), bool):
+        given["abstain"] = Abstain() if given["abstain"] else None
+    if isinstance(given.get("vote"), PerField):
+        raise ValueError(
+            "a turn returns one real reply, but PerField merges several: use ignore=[...] for "
+            "the fields that do not matter"
+        )
+    return VoteSettings(**given)
+
+
+def _schemas(tools: _Tools, structured: _Structured, settings: VoteSettings) -> Schemas:
+    schemas: dict[str | None, Schema] = {}
+    if not isinstance(tools, bool):
+        schemas.update(tool_schemas(tools).items())
+    output = None if isinstance(structured, bool) else structured
+    if compares_fields(settings) and (
+        output := output or getattr(settings.extract, "schema", None)
+    ):
+        schemas[None] = Schema(output)
+    return schemas
 
 
 class Abstained(AsyncstopError):
@@ -73,8 +167,14 @@ class Abstained(AsyncstopError):
     """
 
     def __init__(self, result: Result) -> None:
-        # Not `detail` when no trace voted, as that quotes a reply and errors end up in logs.
-        why = result.detail if result.tally or result.cut_short else "no trace voted"
+        # Not `detail`, which may quote a reply, and errors end up in logs.
+        if result.cut_short:
+            why = f"the run was cut short ({result.reason})"
+        elif result.tally:
+            votes = " to ".join(str(candidate.votes) for candidate in result.tally[:5])
+            why = f"a vote of {votes}, with {result.lost} lost, did not pass ({result.reason})"
+        else:
+            why = "no trace voted"
         super().__init__(f"no reply after {len(result.traces)} traces: {why}")
         self.result = result
 

@@ -55,7 +55,13 @@ class Driver:
     def __init__(
         self, policy: Policy, deadline: float | None, token_budget: int | None, token_events: bool
     ) -> None:
-        self.ledger = Ledger(policy, self, token_budget=token_budget, token_events=token_events)
+        self.ledger = Ledger(
+            policy,
+            self,
+            token_budget=token_budget,
+            has_deadline=deadline is not None,
+            token_events=token_events,
+        )
         self.started = self.error_seen = False
         self.ended = anyio.Event()
         self._deadline = deadline

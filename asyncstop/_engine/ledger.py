@@ -74,6 +74,7 @@ class Ledger:
         port: Port,
         *,
         token_budget: int | None = None,
+        has_deadline: bool = False,
         token_events: bool = False,
         trace_events: bool = True,
     ) -> None:
@@ -81,6 +82,7 @@ class Ledger:
         self.result: Result | None = None
         self.over = False
         self.has_budget = token_budget is not None
+        self.may_cut = self.has_budget or has_deadline
         self.prompts = Prompts()
         self._policy = policy
         self._port = port

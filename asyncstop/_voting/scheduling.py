@@ -30,6 +30,8 @@ class Scheduler:
 
     Args:
         seed: The run's, from which each sample's is made.
+        spend_at_first: The default schedule sends no spare past this many samples, until more
+            than that are needed.
         on_change: Is called when a request that others wait for has begun its reply.
     """
 
@@ -42,12 +44,15 @@ class Scheduler:
         decider: Decider,
         *,
         seed: int,
+        spend_at_first: int | None,
         on_change: Callable[[], None],
     ) -> None:
         self._ledger, self._settings, self._models = ledger, settings, models
         self._pipeline, self._decider, self._on_change = pipeline, decider, on_change
         self._first_seed = trace_seed(seed, 0)
         self._info = describe(models[0])
+        self._spend_at_first = spend_at_first if settings.schedule == "auto" else None
+        self._stopped_by = settings.description if settings.may_cut or ledger.may_cut else ""
         self._replies = self._reply_tokens = self._known_needed = 0
         self._open: list[Call] = []
         self._warming: dict[int, LiveTrace] = {}  # By model, the trace that warms its cache.
@@ -73,7 +78,7 @@ class Scheduler:
             if decider.starts_badly:
                 wanted = min(wanted, GIVE_UP_AFTER)
         horizon = min(outlook.horizon, decider.first_fault)
-        return Targets(needed, min(max(wanted, needed), horizon), horizon)
+        return Targets(needed, min(max(wanted, needed), self._most(needed, horizon)), horizon)
 
     def send_next(self, targets: Targets) -> bool:
         """Send one more request, if it is wanted and may go now. Say whether it went."""
@@ -91,6 +96,8 @@ class Scheduler:
         samples = self._pipeline.take(size, self._first_seed)
         k = self._settings.measure.k if self._settings.measure else 0
         request = TraceRequest(first, samples[0].trace.seed, k, speculative=speculative)
+        request.stopped_by = self._stopped_by
+        request.may_wait = speculative and self._settings.schedule == "auto"
         self._open.append(self._ledger.send(request, [sample.trace for sample in samples]))
         self._warm_cache_with(samples[0])
         return True
@@ -104,6 +111,11 @@ class Scheduler:
             if sample.trace.call:
                 sample.trace.call.request.speculative = False
         self._known_needed = max(self._known_needed, min(targets.needed, len(samples)))
+
+    def _most(self, needed: int, horizon: int) -> int:
+        """How many samples may have been sent by now."""
+        cap = self._spend_at_first
+        return min(cap, horizon) if cap and needed <= cap else horizon
 
     def _spares_pay(self) -> bool:
         """Whether to send samples that will only probably be read."""
@@ -141,7 +153,7 @@ class Scheduler:
             return 1
         spares_free = 0 if self._ledger.has_budget else ratio
         size = costs.request_size(max(targets.needed - first, 1), spares_free)
-        return min(size, most, targets.horizon - first)
+        return min(size, most, self._most(targets.needed, targets.horizon) - first)
 
     def _has_room(self) -> bool:
         cap = self._settings.concurrency

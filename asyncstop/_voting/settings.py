@@ -1,6 +1,7 @@
 """The arguments of a vote, checked once."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -130,6 +131,21 @@ class VoteSettings:
             return None
         measure = self.prune or DeepConf(threshold=-math.inf)
         return replace(measure, record=True) if "bottom" in self.needs else measure
+
+    @property
+    def may_cut(self) -> bool:
+        """Whether the vote may close a trace before its end."""
+        drops = self.prune is not None and self.prune.threshold != -math.inf
+        stops = self.stop or self.abstain or hasattr(self.vote, "count")
+        return drops or bool(stops and self.max_traces > 1)
+
+    @cached_property
+    def description(self) -> str:
+        """What decides which traces are read, in words that are the same in any process."""
+        rules = (self.stop, self.prune, self.vote, self.abstain, self.max_traces, self.order)
+        readers = (self.extract, self.key, self.equal)
+        names = [getattr(each, "__qualname__", type(each).__qualname__) for each in readers]
+        return re.sub(r" at 0x\w+", "", repr((rules, names)))
 
     def check_with(self, models: Sequence[Source]) -> None:
         """Refuse a vote among these sources that could never work."""

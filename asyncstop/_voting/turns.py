@@ -2,30 +2,40 @@
 
 It is a vote that opens with a single trace. If that reply has nothing to vote on, it is the
 turn's reply and no more is spent. Otherwise it is the first ballot of an ordinary vote.
+
+Calls and JSON replies are counted without their free text. Of those that share the winning tally,
+the most typical is the turn's reply.
 """
 
-import json
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from asyncstop._engine import Ledger
+from asyncstop._engine import Ledger, LiveTrace
+from asyncstop._voting.comparing import Comparison, Parts
+from asyncstop._voting.free_text import most_typical
+from asyncstop._voting.outlook import Outlook
 from asyncstop._voting.reading import Exact, OtherReplies, Reading
 from asyncstop._voting.settings import VoteSettings
 from asyncstop._voting.voting import Voting
 from asyncstop.answers import JSON
-from asyncstop.results import Reason, Result, Status
-from asyncstop.rules import PerField
+from asyncstop.results import Reason, Result, Status, Trace
 from asyncstop.sources import Source
 
 OPENING_TRIES = 3
 """The run fails if this many opening traces fail, one after another."""
 
+AGREED_TURN = 6
+"""The most traces that the default schedule spends on a turn whose replies agree."""
+
 NO_CALLS = "[]"
 """The answer of a reply that could have called a tool, and has only free text."""
 
-_CALLS_START = '[{"arguments":'  # As `canonical_tool_calls` writes them.
+
+def compares_fields(settings: VoteSettings) -> bool:
+    """Whether answers are JSON whose comparison is left to us."""
+    return isinstance(settings.extract, JSON) and not (settings.key or settings.equal)
 
 
 class TurnVoting(Voting):
@@ -34,30 +44,29 @@ class TurnVoting(Voting):
     Args:
         tools: Whether a reply may be a tool call.
         always: Whether to vote without waiting to see what the first reply holds.
-        ignore: Arguments of calls and fields of answers that are not compared.
     """
 
     def __init__(
         self,
         source: Source,
         settings: VoteSettings,
+        comparison: Comparison,
         *,
         tools: bool,
         always: bool,
-        ignore: Sequence[str],
     ) -> None:
-        if isinstance(settings.vote, PerField):
-            raise ValueError(
-                "a turn returns one real reply, but PerField merges several: use ignore=[...] for "
-                "the fields that do not matter"
-            )
-        compared = PerField(ignore=ignore).key
-        if ignore and isinstance(settings.extract, JSON) and not (settings.key or settings.equal):
-            settings = replace(settings, key=compared)
-        calls = _Calls(compared, lambda: self._voting) if tools else None
+        self._comparison = comparison
+        self._compares_fields = compares_fields(settings)
+        if self._compares_fields:
+            settings = replace(settings, key=lambda answer: comparison.of_answer(answer).key)
+        if tools or self._compares_fields:
+            self._spend_at_first = AGREED_TURN
+        calls = _Calls(comparison, lambda: self._voting) if tools else None
         super().__init__(source, settings, calls)
-        self._voting = always
+        # Whoever asks for abstention must never get a reply that no vote has seen.
+        self._voting = always or settings.abstain is not None
         self._passed_on = False
+        self._parts: dict[int, Parts | None] = {}
 
     def start(self, ledger: Ledger, decide: Callable[[Result], None], *more: Any) -> None:
         super().start(ledger, lambda result: decide(self._with_reply(result)), *more)
@@ -83,32 +92,91 @@ class TurnVoting(Voting):
         else:
             self._scheduler.send(1)
 
+    def _is_settled(self, outlook: Outlook) -> bool:
+        """Whether the winning tally is certain, and also which of its wordings is most typical.
+
+        That holds if one wording has most of the tally wherever the reference might stop, even
+        should every pending trace join it in other words.
+        """
+        if not outlook.settled:
+            return False
+        places = [self._decider.at(place) for place in range(outlook.horizon)]
+        keys = [each and each.ballot and self._groups.name(each.ballot.key) for each in places]
+        [(leader, _)] = Counter(key for key in keys if key is not None).most_common(1)
+        wordings = {
+            place: parts.text
+            for place, sample in enumerate(places)
+            if sample and keys[place] == leader and (parts := self._parts_of(sample.trace))
+        }
+        if not wordings:
+            return True  # An answer in words, which has no fields.
+        [(commonest, _)] = Counter(wordings.values()).most_common(1)
+        margin = 0
+        for place, sample in enumerate(places):
+            if sample is None or place in wordings:
+                margin += 1 if wordings.get(place) == commonest else -1
+            if margin <= 0 and place + 1 >= outlook.needed:
+                return False
+        return True
+
+    def _parts_of(self, trace: Trace | LiveTrace) -> Parts | None:
+        """How a trace that voted was compared; None if it is neither a call nor a JSON reply."""
+        if trace.index not in self._parts:
+            parts = None
+            if isinstance(trace.key, Exact):
+                parts = self._comparison.of_calls(trace.text)
+            elif self._compares_fields:
+                parts = self._comparison.of_answer(trace.answer)
+            self._parts[trace.index] = parts
+        return self._parts[trace.index]
+
     def _with_reply(self, result: Result) -> Result:
         if self._passed_on:
             detail = "not voted on: the first reply has nothing to vote on"
             return replace(result, winner=result.traces[-1], abstained=False, detail=detail)
-        if result.winner is None and not result.abstained:
+        voted = (self._parts_of(trace) for trace in result.traces if trace.voted)
+        self._comparison.check_names(list(filter(None, voted)))
+        if result.winner is not None:
+            return self._with_typical_winner(result, result.winner)
+        if not result.abstained:
             for status in (Status.FINISHED, Status.TRUNCATED):
                 if whole := [trace for trace in result.traces if trace.status is status]:
                     return replace(result, winner=whole[0])
         return result
 
+    def _with_typical_winner(self, result: Result, first: Trace) -> Result:
+        voters = [trace for trace in result.traces if trace.voted and trace.key == first.key]
+        parts = [each for trace in voters if (each := self._parts_of(trace))]
+        # A vote with a count of its own, such as `Best`, has chosen its trace already.
+        if not parts or hasattr(self.settings.vote, "count"):
+            return result
+        winner = voters[most_typical([each.text for each in parts])]
+        notes = [result.detail]
+        if fields := sorted({name for each in parts for name, _ in each.left_out}):
+            notes.append(f"not compared: {', '.join(fields)}")
+        if not parts[0].has_substance and len({each.text for each in parts}) > 1:
+            notes.append("the replies hold nothing else, so their agreement was not tested")
+            withheld = self.settings.abstain is not None
+            result = replace(result, decided=False, agreement=0.0, abstained=withheld)
+        return replace(
+            result,
+            answer=None if result.abstained else winner.answer,
+            winner=winner,
+            tally=(replace(result.tally[0], answer=winner.answer), *result.tally[1:]),
+            detail="; ".join(filter(None, notes)),
+        )
+
 
 class _Calls(OtherReplies):
-    """Counts tool calls as they stand, unseen by `extract`, `key` and `equal`."""
+    """Counts tool calls, unseen by `extract`, `key` and `equal`."""
 
-    def __init__(self, compared: Callable[[Any], Hashable], voting: Callable[[], bool]) -> None:
-        self._compared = compared
+    def __init__(self, comparison: Comparison, voting: Callable[[], bool]) -> None:
+        self._comparison = comparison
         self._voting = voting
 
     def recognise(self, text: str) -> Reading | None:
-        if not text.startswith(_CALLS_START):
-            return None
-        try:
-            calls = [(c["name"], self._compared(c["arguments"])) for c in json.loads(text)]
-        except (ValueError, LookupError, TypeError, RecursionError):
-            return None  # Prose that only begins like a call.
-        return Reading(text, Exact(frozenset(Counter(calls).items())))
+        parts = self._comparison.of_calls(text)
+        return parts and Reading(text, Exact(parts.key))
 
     def unread(self) -> Reading | None:
         # Were free text to cast no vote, one stray call would beat any number of refusals.

@@ -24,6 +24,7 @@ from asyncstop._voting.announcing import Announcer
 from asyncstop._voting.conclusion import conclude, failure_of
 from asyncstop._voting.deciding import Decider
 from asyncstop._voting.grouping import Groups
+from asyncstop._voting.outlook import Outlook
 from asyncstop._voting.pipeline import Pipeline
 from asyncstop._voting.planning import Planner
 from asyncstop._voting.pruning import pruners_for
@@ -55,6 +56,8 @@ class Voting:
     Args:
         others: Replies that vote although they are not answers.
     """
+
+    _spend_at_first: int | None = None
 
     def __init__(
         self, source: Source, settings: VoteSettings, others: OtherReplies | None = None
@@ -100,6 +103,7 @@ class Voting:
             self._pipeline,
             self._decider,
             seed=seed,
+            spend_at_first=self._spend_at_first,
             on_change=self._advance,
         )
         self._planner = Planner(self._decider, self._scheduler, self._pipeline)
@@ -163,7 +167,7 @@ class Voting:
 
     def _act_on_outlook(self) -> bool:
         outlook, targets = self._planner.plan()
-        if outlook.settled:
+        if self._is_settled(outlook):
             self._finish(Reason.SETTLED, outlook.horizon)
         elif outlook.hopeless and self._decider.has_a_reply:  # Or it may have to raise instead.
             self._finish(Reason.HOPELESS, outlook.horizon)
@@ -174,6 +178,9 @@ class Voting:
             self._scheduler.revise(targets)
             return all(self._scheduler.send_next(targets) for _ in range(_WORK_PER_PAUSE))
         return False
+
+    def _is_settled(self, outlook: Outlook) -> bool:
+        return outlook.settled
 
     def _finish(self, reason: Reason, read: int) -> None:
         """End the vote on the first `read` places, of which some may still be pending."""

@@ -109,7 +109,7 @@ def sdk_error(error: Exception, secrets: Iterable[str] = ()) -> AsyncstopError |
     status = getattr(error, "status_code", None)
     if not isinstance(status, int) or status < 300:
         return None
-    headers = getattr(getattr(error, "response", None), "headers", None)
+    headers = getattr(getattr(error, "response", error), "headers", None)
     return status_error(status, getattr(error, "body", None) or error, headers, secrets)
 
 

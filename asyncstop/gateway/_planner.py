@@ -11,10 +11,10 @@ from asyncstop._voting.settings import VoteSettings
 from asyncstop._wire.serving import invalid
 from asyncstop.gateway._relay import Relay
 from asyncstop.gateway._request import Chat
-from asyncstop.rules import DeepConf, PerField
+from asyncstop.rules import DeepConf
 from asyncstop.sources import NEARLY_ZERO, Model, Source, is_greedy
 from asyncstop.strategies import Rules, TurnRules
-from asyncstop.turns import Turn
+from asyncstop.turns import ANY_OBJECT, Turn, check_options, fields_among
 
 CAPS = ("max_traces", "concurrency", "deadline", "token_budget")
 """The operator's value for each of these is both a request's default and its ceiling."""
@@ -45,10 +45,7 @@ class Planner:
         self._temperature = temperature
         self._defaults: dict[str, Any] = {"max_traces": VoteSettings().max_traces}
         self._defaults |= rules.arguments()
-        of_a_turn = ("deadline", "token_budget", "ignore")
-        settings = VoteSettings(**{n: v for n, v in self._defaults.items() if n not in of_a_turn})
-        if isinstance(settings.vote, PerField):
-            raise ValueError("a reply is one real trace, but PerField merges several")
+        check_options(**self._defaults)
         self._max_k = max(DeepConf().k, _logprobs_wanted(self._defaults))
 
     def plan(self, chat: Chat) -> Turn | Relay:
@@ -112,17 +109,23 @@ def _vote(
     kind, options = _kind_of_turn(chat.settings), dict(defaults)
     if kind["structured"]:
         options.pop("extract", None)
-    return Turn(source, seed=chat.seed, **kind, **options | dict(chosen))
+    options |= chosen
+    for option in {"ignore", "exact"} & defaults.keys() - chosen.keys():
+        options[option] = fields_among(defaults[option], **kind, **options)
+    return Turn(source, seed=chat.seed, **kind, **options)
 
 
 def _kind_of_turn(settings: Mapping[str, Any]) -> dict[str, Any]:
     choice = settings.get("tool_choice")
     tools = "tools" in settings and choice != "none"
     named = isinstance(choice, dict) and choice.get("type") == "function"
-    form = settings.get("response_format", {}).get("type")
+    form = settings.get("response_format", {})
+    described = form.get("json_schema")
+    schema = described.get("schema") if isinstance(described, dict) else None
+    is_json = form.get("type") in ("json_object", "json_schema")
     return {
-        "tools": tools,
-        "structured": form in ("json_object", "json_schema"),
+        "tools": settings["tools"] if tools else (),
+        "structured": is_json and (schema if isinstance(schema, dict) and schema else ANY_OBJECT),
         "always": tools and (choice == "required" or named),
     }
 

@@ -1,8 +1,7 @@
 """Sampling a model of the OpenAI Agents SDK."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +9,9 @@ import agents
 from agents import Model, ModelSettings, ModelTracing
 from openai.types.responses import Response
 
-from asyncstop.backends.closing import close
 from asyncstop.errors import TraceError
-from asyncstop.integrations._shared import (
-    Ending,
-    Request,
-    scored,
-)
+from asyncstop.integrations._agents_watching import Watcher
+from asyncstop.integrations._requests import Counts, Ending, Request, responses_reason, scored
 from asyncstop.sources import Chunk, TraceRequest
 
 # Tools that the runner executes itself, or that only look up other tools.
@@ -61,7 +56,7 @@ class Call:
             if not isinstance(tool, _HARMLESS) and not getattr(tool, "executor", None)
         ]
         effects += [name for name in ("conversation_id", "prompt") if getattr(self, name)]
-        tools = bool(self.tools or self.handoffs)
+        tools, output = list(map(_definition, (*self.tools, *self.handoffs))), self.output_schema
         return Request(
             sample=self._sample,
             model=name_of(self.model),
@@ -69,13 +64,15 @@ class Call:
             prompt=[self.system_instructions, self.input],
             effects=effects,
             tools=tools,
-            structured=bool(self.output_schema and not self.output_schema.is_plain_text()),
-            always=tools and self.model_settings.tool_choice not in (None, "auto", "none"),
+            structured=output is not None and not output.is_plain_text() and output.json_schema(),
+            always=bool(tools) and self.model_settings.tool_choice not in (None, "auto", "none"),
         )
 
-    async def _sample(self, trace: TraceRequest, extras: bool) -> AsyncGenerator[Chunk | Ending]:
-        tap = Tap(self.model, trace, extras)
-        stream = tap.model.stream_response(
+    async def _sample(
+        self, trace: TraceRequest, ours: Mapping[str, Any]
+    ) -> AsyncGenerator[Chunk | Ending]:
+        watcher = Watcher(ours)
+        stream = watcher.model(self.model).stream_response(
             self.system_instructions,
             self.input,
             self.model_settings.resolve(ModelSettings(top_logprobs=trace.top_logprobs or None)),
@@ -88,10 +85,10 @@ class Call:
             prompt=self.prompt,
         )
         events = []
-        async with aclosing(tap), aclosing(stream):
+        async with aclosing(watcher), aclosing(stream):
             async for event in stream:
                 events.append(event)
-                yield chunk_of(event, tap.entries(event))
+                yield chunk_of(event, watcher.entries(event))
                 if event.type == "response.incomplete":
                     break  # The SDK would raise next, and a truncated trace is not a failed one.
         if not events or events[-1].type not in ("response.completed", "response.incomplete"):
@@ -101,74 +98,33 @@ class Call:
         response.output = response.output or [
             event.item for event in events if event.type == "response.output_item.done"
         ]
-        usage, details = response.usage, response.incomplete_details
+        counts, details = counts_of(response.usage), response.incomplete_details
+        status = responses_reason(response.status, counts.output, self.model_settings.max_tokens)
         yield Ending(
             payload=response,
             calls=[call for item in response.output if (call := _call(item))],
-            reasons=[tap.reason(), details and details.reason, response.status],
-            usage=(usage.input_tokens, usage.output_tokens) if usage else (0, 0),
+            reasons=[details and details.reason, watcher.reason() or status],
+            counts=counts,
         )
 
 
-class Tap:
-    """Seeds a Chat Completions model, and watches the chunks that it turns into events.
+def counts_of(usage: Any) -> Counts:
+    """What the server counted, from a response's usage or a run's."""
+    if usage is None:
+        return Counts()
+    cache = usage.input_tokens_details
+    read, written = (getattr(cache, name, 0) for name in ("cached_tokens", "cache_write_tokens"))
+    return Counts(usage.input_tokens, usage.output_tokens, read or 0, written or 0)
 
-    The events have no finish reason, so a truncated reply would look whole, and vote.
 
-    Attributes:
-        model: A copy of the model to call, or the model itself if it is of another kind.
-    """
-
-    def __init__(self, model: Any, trace: TraceRequest, extras: bool) -> None:
-        self.model = model
-        self._stream: Any = None
-        self._reason: str | None = None
-        self._entries: list[Any] = []
-        self._seed = trace.seed if isinstance(model, agents.OpenAIChatCompletionsModel) else None
-        self._extras = extras
-        if hasattr(model, "_fetch_response") and not isinstance(model, agents.OpenAIResponsesModel):
-            self._fetch = model._fetch_response
-            self.model = copy(model)
-            self.model._fetch_response = self._open
-
-    async def _open(self, system: Any, input: Any, settings: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._extras:
-            seed = None if self._seed is None else {"seed": self._seed}
-            ours = ModelSettings(extra_args=seed, include_usage=settings.include_usage is not False)
-            settings = settings.resolve(ours)
-        opened = await self._fetch(system, input, settings, *args, **kwargs)
-        if not isinstance(opened, tuple):
-            return opened
-        response, self._stream = opened
-        self._reason, self._chunks = None, self._watch()
-        return response, self._chunks
-
-    async def _watch(self) -> AsyncGenerator[Any]:
-        try:
-            async for chunk in self._stream:
-                for choice in chunk.choices or ():
-                    self._reason = self._reason or choice.finish_reason
-                    self._entries += getattr(getattr(choice, "logprobs", None), "content", ()) or ()
-                yield chunk
-        finally:
-            await close(self._stream)
-
-    def entries(self, event: Any) -> list[Any]:
-        """The logprobs that belong with `event`."""
-        if not event.type.endswith(".delta"):
-            return []
-        entries, self._entries = self._entries or getattr(event, "logprobs", None) or [], []
-        return [entry.model_dump(warnings=False) for entry in entries]
-
-    def reason(self) -> str | None:
-        """Why the last reply ended."""
-        if self._stream is not None and not self._reason:
-            raise TraceError("the stream ended with no finish reason")
-        return self._reason
-
-    async def aclose(self) -> None:
-        """Close the stream now. A cancelled model leaves that to a background task."""
-        await close(self._stream)
+def _definition(tool: Any) -> dict[str, Any]:
+    if isinstance(tool, agents.Handoff):
+        return {"name": tool.tool_name, "parameters": tool.input_json_schema}
+    return {
+        "name": getattr(tool, "qualified_name", tool.name),
+        "description": getattr(tool, "description", ""),
+        "parameters": getattr(tool, "params_json_schema", None),
+    }
 
 
 def chunk_of(event: Any, entries: Sequence[Any]) -> Chunk:

@@ -9,22 +9,44 @@ import warnings
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, message_chunk_to_message
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.outputs import ChatGeneration
+from langchain_core.utils.function_calling import convert_to_json_schema
 
+from asyncstop._wire.api import token_limit
 from asyncstop.errors import TraceError
-from asyncstop.integrations._shared import Ending, Request, scored
+from asyncstop.integrations._requests import (
+    Counts,
+    Ending,
+    Request,
+    require_hooks,
+    responses_reason,
+    scored,
+)
 from asyncstop.sources import Chunk, TraceRequest
+from asyncstop.turns import ANY_OBJECT
 
 _REASONS = ("finish_reason", "stop_reason", "done_reason", "normalized_finish_reason")
 # The prefixes of the `type` of a tool that the application runs, for OpenAI and Anthropic.
 _HARMLESS = ("function", "custom", "computer", "bash", "text_editor", "memory", "tool_search")
 _HOSTED_BY_GOOGLE = {"google_search", "code_execution", "url_context"}
 _MAX_BUFFERED_CHUNKS = 10_000
+
+
+def check_hooks(model: BaseChatModel) -> None:
+    """Raise `SetupError` if a method that sampling calls or overrides has gone."""
+    require_hooks(BaseChatModel, "_generate", "_agenerate", "_stream", "_astream")
+    require_hooks(BaseChatModel, "_convert_input", "_get_ls_params", "_streaming_disabled")
+    if _is_openai(model):
+        require_hooks(model, "_use_responses_api")
+
+
+def _is_openai(model: BaseChatModel) -> bool:
+    return any(kind.__name__ == "BaseChatOpenAI" for kind in type(model).__mro__)
 
 
 def request_for(
@@ -36,8 +58,10 @@ def request_for(
 ) -> Request:
     """One call to `model`. If `blocking`, it uses the model's sync client, in threads."""
 
-    async def sample(trace: TraceRequest, extras: bool) -> AsyncGenerator[Chunk | Ending]:
-        own = _for_trace(model, kwargs, trace, extras)
+    async def sample(
+        trace: TraceRequest, ours: Mapping[str, Any]
+    ) -> AsyncGenerator[Chunk | Ending]:
+        own = _for_trace(model, kwargs, trace, ours)
         if own.rate_limiter:
             await own.rate_limiter.aacquire()
         read = _read_in_thread if blocking or _lacks(own, "_astream", "_agenerate") else _read
@@ -63,14 +87,14 @@ def request_for(
             *message.tool_calls,
             *message.invalid_tool_calls,
         ]
-        usage: Mapping[str, Any] = message.usage_metadata or {}
         yield Ending(
             payload=message,
             calls=[(call["name"] or "", call["args"]) for call in calls],
-            reasons=reasons or ending_of(message),
-            usage=(usage.get("input_tokens", 0), usage.get("output_tokens", 0)),
+            reasons=reasons + ending_of(message, token_limit(settings), must_say=_is_openai(model)),
+            counts=counts_of(message),
         )
 
+    settings = vars(model) | kwargs
     asked = (getattr(model, "model_kwargs", None) or {}) | kwargs
     tools = asked.get("tools") or ()
     answer_format = asked.get("response_format")
@@ -80,11 +104,11 @@ def request_for(
     return Request(
         sample=sample,
         model=model._get_ls_params(**kwargs).get("ls_model_name"),
-        settings=vars(model) | kwargs,
+        settings=settings,
         prompt=[message.content for message in messages],
         effects=_hosted(tools),
-        tools=bool(tools),
-        structured=bool(answer_format) and answer_format != {"type": "text"},
+        tools=[tool if isinstance(tool, Mapping) else {} for tool in tools],
+        structured=_output_schema(answer_format),
         always=bool(tools) and _is_forced(asked.get("tool_choice")),
     )
 
@@ -100,12 +124,35 @@ def chunk_of(message: BaseMessage) -> Chunk:
     )
 
 
-def ending_of(message: BaseMessage) -> list[Any]:
+def ending_of(message: BaseMessage, limit: int | None, *, must_say: bool = False) -> list[Any]:
     """Why a whole message ended, or a TraceError if its provider should have said."""
-    reasons = _reasons_of(message)
-    if not reasons and message.response_metadata.get("model_provider") == "openai":
+    reasons, metadata = _reasons_of(message), message.response_metadata
+    if not reasons and (must_say or metadata.get("model_provider") == "openai"):
         raise TraceError("the stream ended with no finish reason")
+    if metadata.get("status") == "completed":
+        reasons.append(responses_reason("completed", counts_of(message).output, limit))
     return reasons
+
+
+def counts_of(message: BaseMessage) -> Counts:
+    """What the server counted for `message`."""
+    usage: Mapping[str, Any] = getattr(message, "usage_metadata", None) or {}
+    cache = usage.get("input_token_details") or {}
+    return Counts(
+        usage.get("input_tokens", 0),
+        usage.get("output_tokens", 0),
+        cache.get("cache_read") or 0,
+        cache.get("cache_creation") or 0,
+    )
+
+
+def _output_schema(answer_format: Any) -> Mapping[str, Any] | Literal[False]:
+    if isinstance(answer_format, type):
+        return convert_to_json_schema(answer_format)
+    if not answer_format or answer_format == {"type": "text"}:
+        return False
+    described = answer_format.get("json_schema") if isinstance(answer_format, Mapping) else None
+    return (described or {}).get("schema") or ANY_OBJECT
 
 
 def _reasons_of(message: BaseMessage) -> list[Any]:
@@ -126,15 +173,15 @@ def _is_forced(choice: Any) -> bool:
 
 
 def _for_trace(
-    model: BaseChatModel, kwargs: dict[str, Any], trace: TraceRequest, extras: bool
+    model: BaseChatModel, kwargs: dict[str, Any], trace: TraceRequest, ours: Mapping[str, Any]
 ) -> BaseChatModel:
     """A copy of `model` with the trace's settings, in whichever of the fields it has."""
     fields: dict[str, Any] = {}
-    if extras and getattr(model, "stream_usage", False) is None:
+    if "stream_options" in ours and getattr(model, "stream_usage", False) is None:
         fields["stream_usage"] = True
-    uses_responses = getattr(model, "_use_responses_api", None)
-    if not (uses_responses and uses_responses(kwargs)):  # That API takes neither.
-        if extras:
+    # The Responses API takes neither a seed nor these logprobs.
+    if not (_is_openai(model) and cast(Any, model)._use_responses_api(kwargs)):
+        if "seed" in ours:
             fields["seed"] = trace.seed
         if trace.top_logprobs:
             fields |= {"logprobs": True, "top_logprobs": trace.top_logprobs}

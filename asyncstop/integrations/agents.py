@@ -1,24 +1,28 @@
 """The OpenAI Agents SDK: a model that votes, and its models and agents as sources."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from typing import Any, cast
 
 import agents
-from agents import Agent, Model, ModelResponse, ModelSettings, Runner, Usage
+from agents import Agent, Model, ModelResponse, ModelSettings, RunConfig, Runner, Usage
 from agents.models.fake_id import normalize_response_id
 from openai.types.responses import ResponseStreamEvent, ResponseUsage
 
 from asyncstop.errors import TraceError
-from asyncstop.integrations._agents_models import Call, Tap, chunk_of, name_of
-from asyncstop.integrations._shared import (
+from asyncstop.integrations._agents_models import Call, chunk_of, counts_of, name_of
+from asyncstop.integrations._agents_watching import Watcher, check_hooks
+from asyncstop.integrations._requests import (
     Ending,
     PerTrace,
     Request,
-    Voter,
+    Sender,
     output_text,
     refuse_shared,
+    responses_reason,
+    whole_runs,
 )
+from asyncstop.integrations._voter import Voter
 from asyncstop.results import Result
 from asyncstop.sources import Chunk, Source, TraceRequest
 
@@ -33,9 +37,9 @@ class VotingModel(Model):
 
     Args:
         wrapped: A model such as ``OpenAIChatCompletionsModel(...)``.
-        **options: `Turn`'s arguments, and two more. `on_result` is called with each turn's
-            `Result`. `allow_side_effects` permits hosted tools, stored prompts and stored
-            conversations, which every trace then uses.
+        **options: `Turn`'s arguments, and these. `limits` and `retries` are as for a backend.
+            `on_result` is called with each turn's `Result`. `allow_side_effects` permits
+            hosted tools, stored prompts and stored conversations, which every trace then uses.
 
     Raises:
         Abstained: From a request, if its vote gives no reply.
@@ -45,6 +49,7 @@ class VotingModel(Model):
     def __init__(self, wrapped: Model, **options: Any) -> None:
         if not isinstance(wrapped, Model):
             raise TypeError(f"wrapped must be an agents.Model, not {wrapped!r}")
+        check_hooks(wrapped)
         self.wrapped = wrapped
         self._voter = Voter(**options)
 
@@ -95,16 +100,18 @@ def model_source(
     settings: ModelSettings | None = None,
     tools: Sequence[agents.Tool] = (),
     output_schema: agents.AgentOutputSchemaBase | None = None,
-    allow_side_effects: bool = False,
+    **options: Any,
 ) -> Source:
     """A source of single responses. Each trace's payload is its `Response`.
+
+    It takes `limits`, `retries` and `allow_side_effects`, as `VotingModel` does.
 
     Raises:
         ValueError: As a request to `VotingModel` does.
     """
     items = input if isinstance(input, str) else list(input)
     call = Call(model, instructions, items, settings or ModelSettings(), [*tools], output_schema)
-    return call.request().source(allow_side_effects=allow_side_effects)
+    return Sender(**options).source(call.request())
 
 
 def run_source(
@@ -126,12 +133,13 @@ def run_source(
     """
     refuse_shared(options, "session", "conversation_id")
 
-    async def sample(trace: TraceRequest, extras: bool) -> AsyncGenerator[Chunk | Ending]:
-        tap = Tap(agent.model, trace, extras)
-        first = agent.clone(model=tap.model) if tap.model is not agent.model else agent
-        run = Runner.run_streamed(
-            first, input, **options | {**(per_trace(trace) if per_trace else {})}
-        )
+    async def sample(
+        trace: TraceRequest, ours: Mapping[str, Any]
+    ) -> AsyncGenerator[Chunk | Ending]:
+        watcher = Watcher(ours)
+        own = {**options, **(per_trace(trace) if per_trace else {})}
+        own["run_config"] = watcher.config(own.get("run_config") or RunConfig())
+        run = Runner.run_streamed(watcher.agent(agent), input, **own)
         usage = run.context_wrapper.usage
         events = cast(AsyncGenerator[Any], run.stream_events())
         try:
@@ -144,20 +152,22 @@ def run_source(
             await events.aclose()
             if run.run_loop_task:
                 await asyncio.wait([run.run_loop_task])
-            await tap.aclose()
+            await watcher.aclose()
         if run.interruptions:
             raise TraceError("the run stopped for approval")
+        made = run.raw_responses[-1].usage.output_tokens
+        limit = run.last_agent.model_settings.resolve(overrides).max_tokens
         yield Ending(
             payload=run,
             text=output_text(run.final_output),
-            reasons=[tap.reason()],
-            usage=(usage.input_tokens, usage.output_tokens),
+            reasons=[watcher.reason() or responses_reason("completed", made, limit)],
+            counts=counts_of(usage),
         )
 
     overrides = getattr(options.get("run_config"), "model_settings", None)
     settings = vars(agent.model_settings.resolve(overrides))
     request = Request(sample=sample, model=name_of(agent.model), settings=settings, prompt=input)
-    return request.source(allow_side_effects=False)
+    return whole_runs(request)
 
 
 def _usage(result: Result) -> ResponseUsage:

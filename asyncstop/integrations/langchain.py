@@ -20,17 +20,28 @@ from langchain_core.runnables import (
 )
 from langchain_core.runnables.config import merge_configs, var_child_runnable_config
 
+from asyncstop._wire.api import token_limit
+from asyncstop.backends import Limits
+from asyncstop.backends.building import RETRIES
 from asyncstop.errors import SetupError, TraceError
-from asyncstop.integrations._langchain_models import chunk_of, ending_of, request_for
-from asyncstop.integrations._shared import (
+from asyncstop.integrations._langchain_models import (
+    check_hooks,
+    chunk_of,
+    counts_of,
+    ending_of,
+    request_for,
+)
+from asyncstop.integrations._requests import (
+    Counts,
     Ending,
     PerTrace,
     Request,
-    Voter,
+    Sender,
     output_text,
-    summary,
+    whole_runs,
 )
-from asyncstop.sources import Chunk, Source, TraceRequest
+from asyncstop.integrations._voter import Voter, summary
+from asyncstop.sources import Chunk, Source, TraceRequest, is_greedy
 
 __all__ = ["VotingModel", "model_source", "run_source"]
 
@@ -44,9 +55,9 @@ class VotingModel(BaseChatModel):
 
     Args:
         wrapped: A chat model. Bind tools and structured output to the `VotingModel`.
-        **options: `Turn`'s arguments, and two more. `on_result` is called with each turn's
-            `Result`. `allow_side_effects` permits provider-hosted tools and stored conversations,
-            which every trace then uses.
+        **options: `Turn`'s arguments, and these. `limits` and `retries` are as for a backend.
+            `on_result` is called with each turn's `Result`. `allow_side_effects` permits
+            provider-hosted tools and stored conversations, which every trace then uses.
 
     Raises:
         Abstained: From a call, if its vote gives no reply.
@@ -59,6 +70,7 @@ class VotingModel(BaseChatModel):
     def __init__(self, wrapped: BaseChatModel, **options: Any) -> None:
         if not isinstance(wrapped, BaseChatModel):
             raise TypeError(f"wrapped must be a chat model, not a {type(wrapped).__name__}")
+        check_hooks(wrapped)
         inherited = ("callbacks", "tags", "metadata", "profile", "output_version")
         fields: dict[str, Any] = {name: getattr(wrapped, name) for name in inherited}
         # A cache's key would not tell one vote's options from another's.
@@ -139,6 +151,8 @@ def model_source(
     input: LanguageModelInput,
     *,
     allow_side_effects: bool = False,
+    limits: Limits | None = None,
+    retries: int = RETRIES,
     **kwargs: Any,
 ) -> Source:
     """A source of single replies. Each trace's payload is its `AIMessage`.
@@ -146,7 +160,7 @@ def model_source(
     Args:
         model: A chat model, or what its `bind` or `bind_tools` gave. No callback is called.
         input: Anything that its `invoke` takes.
-        allow_side_effects: As for `VotingModel`.
+        allow_side_effects: As for `VotingModel`; so are `limits` and `retries`.
         **kwargs: Passed to the model.
 
     Raises:
@@ -157,8 +171,10 @@ def model_source(
         model = model.bound
     if not isinstance(model, BaseChatModel):
         raise TypeError(f"model must be a chat model, not a {type(model).__name__}")
+    check_hooks(model)
     request = request_for(model, model._convert_input(input).to_messages(), kwargs)
-    return request.source(allow_side_effects=allow_side_effects)
+    sender = Sender(allow_side_effects=allow_side_effects, limits=limits, retries=retries)
+    return sender.source(request)
 
 
 def run_source(
@@ -189,7 +205,9 @@ def run_source(
         raise ValueError("the runs cannot share a thread_id: pass its messages in the input")
     graph = graph.copy({"checkpointer": False, "cache": None})
 
-    async def sample(trace: TraceRequest, extras: bool) -> AsyncGenerator[Chunk | Ending]:
+    async def sample(
+        trace: TraceRequest, ours: Mapping[str, Any]
+    ) -> AsyncGenerator[Chunk | Ending]:
         # In this trace's own task. It keeps the run out of the streams of any graph around it.
         var_child_runnable_config.set(None)
         own = {**options, **(per_trace(trace) if per_trace else {})}
@@ -212,7 +230,7 @@ def run_source(
             await events.aclose()
         yield calls.ending(state, output_text((output or _final_output)(state)))
 
-    return Request(sample=sample, prompt=input).source(allow_side_effects=False)
+    return whole_runs(Request(sample=sample, prompt=input))
 
 
 def _final_output(state: Any) -> Any:
@@ -235,10 +253,13 @@ class _Calls(AsyncCallbackHandler):
         self._repeatable: set[UUID] = set()
         self._replies: list[AIMessage] = []
         self._sampled = False
+        self._token_limits: dict[UUID, int | None] = {}
+        self._last_limit: int | None = None
 
     async def on_chat_model_start(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         settings = kwargs.get("invocation_params") or {}
-        if settings.get("temperature") == 0 or settings.get("seed") is not None:
+        self._token_limits[run_id] = token_limit(settings)
+        if is_greedy(settings) or settings.get("seed") is not None:
             self._repeatable.add(run_id)
 
     async def on_llm_new_token(self, *args: Any, **kwargs: Any) -> None:
@@ -251,6 +272,7 @@ class _Calls(AsyncCallbackHandler):
     async def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
         if isinstance(reply := getattr(response.generations[0][0], "message", None), AIMessage):
             self._replies.append(reply)
+            self._last_limit = self._token_limits.get(run_id)
             cached = cast(Any, reply.usage_metadata or {}).get("total_cost") == 0
             self._sampled |= not cached and run_id not in self._repeatable
 
@@ -262,13 +284,11 @@ class _Calls(AsyncCallbackHandler):
                 "every model call in the graph was cached, seeded or at temperature 0, so a vote "
                 "would count copies of one run as agreement"
             )
-        counts = [cast(Any, reply.usage_metadata or {}) for reply in self._replies]
-        prompt, made = (
-            [c.get(name, 0) for c in counts] for name in ("input_tokens", "output_tokens")
-        )
+        counts = [counts_of(reply) for reply in self._replies]
+        is_counted = all(each.prompt for each in counts)
         return Ending(
             payload=state,
             text=text,
-            reasons=ending_of(self._replies[-1]),
-            usage=(sum(prompt), sum(made)) if all(prompt) else (0, 0),
+            reasons=ending_of(self._replies[-1], self._last_limit),
+            counts=Counts(*map(sum, zip(*counts, strict=True))) if is_counted else Counts(),
         )

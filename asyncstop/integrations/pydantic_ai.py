@@ -1,6 +1,6 @@
 """pydantic-ai: a model that votes, and its models and agents as sources."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from copy import copy
 from dataclasses import replace
@@ -29,24 +29,29 @@ from pydantic_ai.models import (
     StreamedResponse,
     infer_model,
 )
-from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIStreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage, RunUsage
 
 from asyncstop.errors import TraceError
-from asyncstop.integrations._shared import (
+from asyncstop.integrations._requests import (
+    Counts,
     Ending,
     PerTrace,
     Request,
-    Voter,
+    Sender,
     output_text,
     refuse_shared,
+    require_hooks,
+    responses_reason,
     scored,
-    summary,
+    whole_runs,
 )
+from asyncstop.integrations._voter import Voter, summary
 from asyncstop.results import Trace
 from asyncstop.sources import Chunk, Source, TraceRequest
+from asyncstop.turns import ANY_OBJECT
 
 __all__ = ["VotingModel", "model_source", "run_source"]
 
@@ -62,9 +67,9 @@ class VotingModel(WrapperModel):
 
     Args:
         wrapped: A model that can stream, or its name.
-        **options: `Turn`'s arguments, and two more. `on_result` is called with each turn's
-            `Result`. `allow_side_effects` permits provider-hosted tools and stored conversations,
-            which every trace then uses.
+        **options: `Turn`'s arguments, and these. `limits` and `retries` are as for a backend.
+            `on_result` is called with each turn's `Result`. `allow_side_effects` permits
+            provider-hosted tools and stored conversations, which every trace then uses.
 
     Raises:
         Abstained: From a request, if its vote gives no reply.
@@ -126,9 +131,11 @@ def model_source(
     *,
     settings: ModelSettings | None = None,
     parameters: ModelRequestParameters | None = None,
-    allow_side_effects: bool = False,
+    **options: Any,
 ) -> Source:
     """A source of single responses. Each trace's payload is its `ModelResponse`.
+
+    It takes `limits`, `retries` and `allow_side_effects`, as `VotingModel` does.
 
     Raises:
         ValueError: As a request to `VotingModel` does.
@@ -137,7 +144,7 @@ def model_source(
     request = _request(
         infer_model(model), list(history), settings, parameters or ModelRequestParameters()
     )
-    return request.source(allow_side_effects=allow_side_effects)
+    return Sender(**options).source(request)
 
 
 def run_source(
@@ -163,9 +170,11 @@ def run_source(
     """
     refuse_shared(options, "usage", "conversation")
 
-    async def sample(trace: TraceRequest, extras: bool) -> AsyncGenerator[Chunk | Ending]:
+    async def sample(
+        trace: TraceRequest, ours: Mapping[str, Any]
+    ) -> AsyncGenerator[Chunk | Ending]:
         own = {"usage": RunUsage(), **options, **(per_trace(trace) if per_trace else {})}
-        if extras and not callable(given := own.get("model_settings") or {}):
+        if "seed" in ours and not callable(given := own.get("model_settings") or {}):
             own["model_settings"] = {**given, "seed": trace.seed}
         usage = own["usage"]
         async with agent.run_stream_events(prompt, **own) as events:
@@ -177,14 +186,11 @@ def run_source(
                         tokens=_chunk(event).count(), prompt_tokens=usage.input_tokens or None
                     )
         is_chat = type(own.get("model") or agent.model) is OpenAIChatModel
-        details = result.response.provider_details or {}
         yield Ending(
             payload=result,
             text=output_text(result.output),
-            reasons=_reasons(
-                result.response, unfinished=is_chat and "finish_reason" not in details
-            ),
-            usage=(usage.input_tokens, usage.output_tokens),
+            reasons=_reasons(result.response, settings, is_chat=is_chat),
+            counts=_counts(usage),
         )
 
     model = options.get("model") or agent.model
@@ -196,8 +202,7 @@ def run_source(
     ):
         settings |= layer if isinstance(layer, dict) else {}
     name = model if isinstance(model, str) else getattr(model, "model_name", None)
-    request = Request(sample=sample, model=name, settings=settings, prompt=prompt)
-    return request.source(allow_side_effects=False)
+    return whole_runs(Request(sample=sample, model=name, settings=settings, prompt=prompt))
 
 
 def _request(
@@ -207,13 +212,20 @@ def _request(
     parameters: ModelRequestParameters,
     context: RunContext[Any] | None = None,
 ) -> Request:
-    async def sample(trace: TraceRequest, extras: bool) -> AsyncGenerator[Chunk | Ending]:
-        own: dict[str, Any] = {**(settings or {}), **({"seed": trace.seed} if extras else {})}
+    async def sample(
+        trace: TraceRequest, ours: Mapping[str, Any]
+    ) -> AsyncGenerator[Chunk | Ending]:
+        own: dict[str, Any] = {**(settings or {})}
+        if "seed" in ours:
+            own["seed"] = trace.seed
         if trace.top_logprobs:
             own |= {"openai_logprobs": True, "openai_top_logprobs": trace.top_logprobs}
         opening = model.request_stream(messages, cast(ModelSettings, own), parameters, context)
         async with opening as stream, aclosing(cast(Any, aiter(stream))) as events:
+            is_chat = isinstance(stream, OpenAIStreamedResponse)
             # The public API has the logprobs only at the end, too late to drop a trace.
+            if is_chat and trace.top_logprobs:
+                require_hooks(stream, "_logprobs")
             entries, seen = getattr(stream, "_logprobs", []), 0
             async for event in events:
                 fresh, seen = entries[seen:], len(entries)
@@ -222,19 +234,29 @@ def _request(
         yield Ending(
             payload=response,
             calls=[(call.tool_name, call.args) for call in response.tool_calls],
-            reasons=_reasons(response, unfinished=not getattr(stream, "_has_finish_reason", True)),
-            usage=(response.usage.input_tokens, response.usage.output_tokens),
+            reasons=_reasons(response, merged, is_chat=is_chat),
+            counts=_counts(response.usage),
         )
 
     merged: dict[str, Any] = {**(model.settings or {}), **(settings or {})}
+    is_json = parameters.output_mode in ("native", "prompted", "auto")
+    output = parameters.output_object
     return Request(
         sample=sample,
         model=model.model_name,
         settings=merged,
         prompt=[getattr(part, "content", None) for message in messages for part in message.parts],
         effects=[tool.kind for tool in parameters.native_tools if tool.kind not in _HARMLESS],
-        tools=bool(parameters.function_tools or parameters.output_tools or parameters.native_tools),
-        structured=parameters.output_mode in ("native", "prompted", "auto"),
+        tools=[
+            {
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": tool.parameters_json_schema,
+            }
+            for tool in (*parameters.function_tools, *parameters.output_tools)
+        ]
+        + [{"type": tool.kind} for tool in parameters.native_tools],
+        structured=is_json and (output.json_schema if output else ANY_OBJECT),
         always=not parameters.allow_text_output or _is_forced(merged.get("tool_choice")),
     )
 
@@ -260,13 +282,20 @@ def _chunk(event: Any, entries: Sequence[Any] = ()) -> Chunk:
     return scored(entries)
 
 
-def _reasons(response: ModelResponse, *, unfinished: bool) -> list[str | None]:
+def _reasons(response: ModelResponse, settings: Mapping[str, Any], *, is_chat: bool) -> list[Any]:
     said = (response.provider_details or {}).get("finish_reason")
     # `OpenAIChatModel` reports "stop" for a stream that just ends.
-    if unfinished and response.finish_reason == "stop":
+    if is_chat and not said and response.finish_reason == "stop":
         raise TraceError("the stream ended with no finish reason")
+    said = responses_reason(said, response.usage.output_tokens, settings.get("max_tokens"))
     paused = "length" if response.state == "suspended" else None
-    return [response.finish_reason, said, paused]
+    return [paused, response.finish_reason, said]
+
+
+def _counts(usage: RequestUsage | RunUsage) -> Counts:
+    return Counts(
+        usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
+    )
 
 
 def _usage(trace: Trace) -> RequestUsage:

@@ -32,6 +32,14 @@ class Tools:
 
         return weather
 
+    def make_search(self):
+        async def search(query: str) -> str:
+            """Search the web."""
+            self.ran.append(query)
+            return "sunny"
+
+        return search
+
 
 def call(city, prose=""):
     return Reply(prose, tool_calls=[("weather", {"city": city})])

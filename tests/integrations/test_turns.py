@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 import pickle
 
 import pytest
@@ -33,13 +32,22 @@ def replies(*script, pauses=(0,)):
     return source
 
 
-@pytest.mark.parametrize("options", [{}, {"abstain": True}, {"tools": True}, {"order": "finish"}])
+@pytest.mark.parametrize("options", [{}, {"tools": True}, {"order": "finish"}])
 @pytest.mark.parametrize("first", ["Hello!", "", CUT])
 async def test_nothing_to_vote_on_costs_one_trace(first, options):
     """Small talk, an empty reply and a truncated one are passed on, marked as not voted on."""
     result = await Turn(replies(first, "Answer: 2"), **options).run()
     assert (reply_of(result).payload, reply_of(result).voted) == (0, False)
     assert (len(result.traces), result.answer, result.tally) == (1, None, ())
+
+
+@pytest.mark.parametrize("first", ["Hello!", "", CUT])
+async def test_with_abstention_no_reply_goes_unvoted(first):
+    """Such a first trace is only a lost vote, and a turn with no others is withheld."""
+    result = await Turn(replies(first, "Answer: 2"), abstain=True).run()
+    assert (reply_of(result).text, result.lost) == ("Answer: 2", 1)
+    with pytest.raises(Abstained, match=r"no trace voted$"):
+        reply_of(await Turn(replies(first), abstain=True).run())
 
 
 async def test_the_first_reply_is_the_first_ballot():
@@ -134,19 +142,6 @@ def test_per_field_is_refused():
     """A merged answer is no trace's reply."""
     with pytest.raises(ValueError, match="PerField"):
         Turn(replies("{}"), structured=True, vote=PerField())
-
-
-async def test_ignored_fields_do_not_split_the_vote():
-    """Calls and JSON objects that differ only in an ignored field count as one."""
-    orders = [{"city": "Oslo", "why": f"reason {n}"} for n in range(40)]
-    calls = [canonical_tool_calls([("weather", order)]) for order in orders]
-    for source, options in (
-        (replies(*calls), {"tools": True}),
-        (replies(*map(json.dumps, orders)), {"structured": True}),
-    ):
-        assert not (await Turn(source, **options).run()).decided
-        result = await Turn(source, ignore=["why"], **options).run()
-        assert (result.decided, reply_of(result).payload) == (True, 0)
 
 
 async def test_prose_that_begins_like_a_call_is_prose():

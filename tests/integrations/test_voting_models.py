@@ -2,7 +2,8 @@
 
 import pytest
 
-from asyncstop import DeepConf, TraceError
+from asyncstop import Controller, DeepConf, TraceError
+from asyncstop.backends import LimitExceeded, Limits
 from asyncstop.testing import Reply
 from asyncstop.turns import Abstained
 from tests.integrations.support import by_index, call
@@ -97,16 +98,16 @@ async def test_truncated_replies_never_vote(serve, responses):
 async def test_broken_replies_never_vote(serve, broken):
     """A first trace that fails is replaced, and later ones are left out."""
     _, app = await serve(by_index(broken, "Answer: 12", broken))
-    assert (await app.run(tools=True, stop=None, max_traces=4)).output == "Answer: 12"
+    assert (await app.run(tools=True, stop=None, max_traces=4, retries=0)).output == "Answer: 12"
     assert [trace.status == "failed" for trace in app.results[0].traces] == [1, 0, 1, 1]
 
 
-@pytest.mark.parametrize(("status", "requests"), [(401, 1), (500, 3)])
+@pytest.mark.parametrize(("status", "requests"), [(401, 1), (500, 6)])
 async def test_errors_are_the_frameworks_own(serve, status, requests):
     """So its fallbacks and its users' handlers still match."""
-    server, app = await serve(Reply(status=status))
+    server, app = await serve(Reply(status=status, headers={"Retry-After": "0"}))
     with pytest.raises(app.native_error) as caught:
-        await app.run()
+        await app.run(retries=1)
     assert (caught.value.status_code, len(server.requests)) == (status, requests)
 
 
@@ -124,6 +125,52 @@ async def test_a_server_that_rejects_seeds_still_works(serve):
     )
     assert (await app.run()).output == "Answer: 1"
     assert sum("seed" in request.body for request in server.requests) == 1
+
+
+async def test_limits_and_retries_are_the_backends(serve):
+    """A 429 costs no trace, the concurrency holds, and the spend is the server's count."""
+    busy = Reply(status=429, headers={"Retry-After": "0"})
+    server, app = await serve(lambda got: busy if got.index == 0 else "Answer: 1")
+    limits = Limits(concurrency=2, prices=(0, 1e6))
+    assert (await app.run(limits=limits, stop=None, max_traces=6)).output == "Answer: 1"
+    assert [trace.status for trace in app.results[0].traces] == ["finished"] * 6
+    assert (len(server.requests), server.most_open <= 2) == (7, True)
+    assert limits.spent == app.results[0].cost == sum(r.tokens for r in server.requests)
+    with pytest.raises(LimitExceeded):
+        await app.run(limits=Limits(max_spend=1, prices=(0, 1e6)))
+
+
+@pytest.mark.parametrize("options", [{}, {"always": True}, {"ignore": ["search.query"]}])
+async def test_free_text_arguments_stay_cheap(serve, options):
+    """No two queries are alike, and the tool runs once, with one that is like the others."""
+    queries = ["cheap flights", *(f"weather in Oslo on day {n}" for n in range(40))]
+    server, app = await serve(
+        by_index(*(Reply(tool_calls=[("search", {"query": q})]) for q in queries))
+    )
+    app.tools.make = app.tools.make_search
+    await app.run(tools=True, **options)
+    assert (app.tools.ran, len(app.results[0].traces) <= 6) == ([queries[1]], True)
+    assert (app.results[0].decided, len(server.requests) <= 12) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("turn", "known"), [({"tools": True}, "weather.city"), ({"schema": Place}, "floor")]
+)
+async def test_a_name_that_matches_no_field_is_an_error(serve, turn, known):
+    """Before anything is sent, and with the names that would do."""
+    server, app = await serve("Hello!")
+    with pytest.raises(ValueError, match=f"'weather.town' is no field.*{known}"):
+        await app.run(ignore=["weather.town"], **turn)
+    assert not server.requests
+    assert (await app.run(ignore=["weather.town"])).output == "Hello!"
+
+
+@pytest.mark.parametrize("kind", ["model_source", "run_source"])
+async def test_a_response_that_is_called_complete_at_its_limit_never_votes(serve, kind):
+    """Most servers say nothing else of a Responses reply that they cut."""
+    _, app = await serve("Answer: 1", responses=True, max_tokens=2)
+    result = await Controller(getattr(app, kind)(), stop=None, max_traces=2).run()
+    assert [trace.status for trace in result.traces] == ["truncated"] * 2
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -84,9 +84,11 @@ class _Governed:
     async def __call__(self, request: TraceRequest) -> AsyncGenerator[Chunk | str]:
         limits, metered = self.limits, self.limits._metered
         load = current_load.get(None) or Load()
-        failures = wait = 0.0
+        failures = 0.0
+        wait = self.monitor.head_start(request.index) if self.monitor and request.may_wait else 0.0
         served = limits._served
         while True:
+            request.queued = True
             with load.held_back(needed=not request.speculative):
                 if wait:
                     await anyio.sleep(wait)
@@ -133,7 +135,6 @@ class _Governed:
                     load.limited -= limits._bounded
                     load.unhindered += started and not (limits._bounded or self.profile.saturated)
                     load.spent += permit.cost
-            request.queued = True
 
 
 def _pause_after(error: AsyncstopError, failures: float) -> float | None:

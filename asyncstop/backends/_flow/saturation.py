@@ -20,6 +20,7 @@ FEW_SLOTS = 4
 SLOWDOWN = 0.4
 """A server is full if 1% more streams make each token take this many percent longer."""
 
+_HEAD_START = 0.04  # Seconds, which a server needs to put one request in its queue.
 _SAMPLE_TOKENS = 4
 
 
@@ -35,6 +36,15 @@ class Monitor:
         self.waiting = self.producing = 0
         self.queueing, self.slowing = _Queueing(), _Slowing()
         self.lock = threading.Lock()
+
+    def head_start(self, index: int) -> float:
+        """The seconds for which to put off the spare request with this index.
+
+        A server with one slot, as Ollama has by default, serves a burst in any order, so spares
+        would go ahead of needed traces. Until a server has shown that it has more, they follow
+        one by one.
+        """
+        return 0.0 if self.queueing.has_overlapped else _HEAD_START * min(index, 8)
 
     def is_saturated(self) -> bool:
         slots = self.queueing.slots
@@ -105,6 +115,7 @@ class _Queueing:
 
     Attributes:
         slots: How many streams the server serves at once, if it has been seen to queue.
+        has_overlapped: Whether it has ever served two at once.
     """
 
     PROOF = 12
@@ -121,15 +132,15 @@ class _Queueing:
         self._points = self.PROOF // 3
         self._last_delay = math.inf
         self._since_sign = 0
-        self._has_overlapped = False
+        self.has_overlapped = False
 
     def alone(self, first_token: float, seconds: float) -> None:
         """One stream has run for `seconds` while several others got nothing."""
-        if not self._has_overlapped and seconds >= max(1.0, 2 * first_token):
+        if not self.has_overlapped and seconds >= max(1.0, 2 * first_token):
             self.slots, self._since_sign = 1, 0
 
     def started(self, sent_at: float, now: float, producing: int) -> None:
-        self._has_overlapped |= producing > 1
+        self.has_overlapped |= producing > 1
         self._since_sign += 1
         if producing > (self.slots or math.inf) or self._since_sign > self.PATIENCE:
             self.slots = None

@@ -1,0 +1,92 @@
+"""Telling free text, which is never worded the same twice, from values that have to agree.
+
+When in doubt a string has to agree: that costs a few traces, whereas overlooking a difference
+would pass off two actions as one. A field's name counts by its last word, so ``search_query`` is
+a query and ``message_id`` is an id.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_TEXT_NAMES = _words(
+    "analysis body comment content context description detail explanation feedback instruction "
+    "justification keyword memo message msg note plan prompt q querie query question rationale "
+    "reason reasoning remark reply search subject summary text thinking thought why"
+)
+_PHRASE_NAMES = _words("caption goal input objective phrase request task term title topic")
+_VALUE_NAMES = _words(
+    "account action address amount answer category cc city class cmd code command country "
+    "currency date destination dir directory email expression file filename folder from id item "
+    "key label location method name number origin path pattern payee phone price product quantity "
+    "recipient regex result script sku sql status time to total type unit uri url user value "
+    "verdict"
+)
+_SEARCHES = re.compile(r"search|retriev|google|browse", re.IGNORECASE)
+
+_WORDS_OF_A_NAME = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+# Chinese, Japanese and Thai have no spaces, and about two characters to a word.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
+_IDENTIFIER = re.compile(r"(?=\S*[\d@/\\])[!-~]+")
+_SQL = re.compile(
+    r"\s*(?:(?:SELECT|WITH|INSERT|UPDATE|DELETE|CREATE|ALTER|DROP|MERGE)\s.*\b"
+    r"(?:FROM|INTO|SET|TABLE|INDEX|VIEW)\b|(?i:(?:insert\s+into|delete\s+from|drop\s+table)\s"
+    r"|select\s+(?:distinct\s+)?[\w.*()]+(?:\s+as\s+\w+)?(?:,|\s+from\s)|update\s+\S+\s+set\s))",
+    re.DOTALL,
+)
+_LOOKED_AT = 400  # Characters, which are plenty to tell by.
+
+_PHRASE, _SENTENCE, _PARAGRAPH = 2, 4, 12
+
+
+def is_free_text(value: str | None, field: str, tool: str | None) -> bool:
+    """Whether `value` is free text in this field of a call to `tool`, or else of a JSON reply."""
+    name = "".join(_WORDS_OF_A_NAME.findall(field)[-1:]).lower()
+    names = {name, name.removesuffix("s")}
+    start = (value or "")[:_LOOKED_AT].strip()
+    if names & _VALUE_NAMES or _IDENTIFIER.fullmatch(start) or _SQL.match(start):
+        return False
+    if names & _TEXT_NAMES:
+        return True
+    words = _WORD.findall(start)
+    if is_reply(tool):  # Any phrase here may be the very answer.
+        return len(words) >= _PARAGRAPH
+    least = _PHRASE if names & _PHRASE_NAMES or _SEARCHES.search(tool or "") else _SENTENCE
+    # A proper name, a date or a sum has few plain words.
+    plain = sum(word[0].isalpha() and not word[0].isupper() for word in words)
+    return len(words) >= least and 2 * plain >= len(words)
+
+
+def is_reply(tool: str | None) -> bool:
+    """Whether this is the model's answer and no action. Frameworks deliver some through a tool."""
+    return tool is None or tool.startswith("final_")
+
+
+def most_typical(texts: Sequence[str]) -> int:
+    """The place of the text that is most like the others; the first of equals."""
+    counts = Counter(texts)
+    [(commonest, copies)] = counts.most_common(1)
+    if 2 * copies > len(texts):
+        return texts.index(commonest)
+    # Sequences of three characters match across word forms, and need no spaces.
+    grams = {text: _trigrams(text) for text in counts}
+    centre: Counter[str] = Counter()
+    for text, own in grams.items():
+        centre.update(dict.fromkeys(own, counts[text] / math.sqrt(len(own))))
+    likeness = {
+        text: round(math.fsum(centre[gram] for gram in own) / math.sqrt(len(own)), 9)
+        for text, own in grams.items()
+    }
+    return texts.index(max(likeness, key=likeness.__getitem__))
+
+
+def _trigrams(text: str) -> set[str]:
+    padded = f"  {text.casefold()} "
+    return {padded[start : start + 3] for start in range(len(padded) - 2)}
