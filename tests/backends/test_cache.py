@@ -1,7 +1,10 @@
 """The trace cache."""
 
+import random
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -11,9 +14,10 @@ import pytest
 
 from asyncstop import Chunk, Controller, DeepConf
 from asyncstop.backends import Cache, OpenAICompatible
+from asyncstop.backends.caching import cached
 from asyncstop.errors import SetupError, TraceError
 from asyncstop.sources import DescribedSource, Ensemble, SourceInfo, TraceRequest
-from asyncstop.testing import LoopbackServer, MockModel, Reply
+from asyncstop.testing import LoopbackServer, MockModel, Reply, run_virtual
 
 
 @pytest.fixture
@@ -144,6 +148,56 @@ async def test_traces_that_won_a_race_serve_only_the_same_rules(cache):
 
     assert [await is_cached(1, rules) for rules in ("a", "a", "b", "")] == [0, 1, 0, 0]
     assert [await is_cached(2, rules) for rules in ("", "a", "b", "")] == [0, 1, 1, 1]
+
+
+def test_a_server_that_ignores_seeds_gives_no_bias():
+    """A full vote after one that stopped early holds as many slow replies as it should."""
+    dice = random.Random(0)
+
+    def chat(question):
+        async def trace(request):
+            is_slow = dice.random() < 0.5
+            await anyio.sleep(100 if is_slow else dice.random())
+            yield Chunk("Answer: 1", reasoning="slow" * is_slow)
+
+        return DescribedSource(trace, SourceInfo(identity={"question": question}))
+
+    async def votes(**rules):
+        model = cached(chat, store)
+        return [await Controller(model(n), seed=n, max_traces=7, **rules).run() for n in range(60)]
+
+    store = InMemory()
+    early, again, full = (run_virtual(votes(**rules)) for rules in ({}, {}, {"stop": None}))
+    assert sum(trace.status == "cancelled" for result in early for trace in result.traces) > 50
+    assert all(trace.cached for result in again for trace in result.traces if trace.voted)
+    slow = [bool(trace.reasoning) for result in full for trace in result.traces]
+    assert 0.45 < sum(slow) / len(slow) < 0.55
+    after_full = run_virtual(votes(abstain=True))
+    assert all(trace.cached for result in after_full for trace in result.traces if trace.tokens)
+
+
+class InMemory(dict):
+    """A store with no thread, for the virtual clock."""
+
+    async def get(self, key, k):
+        return super().get(key)
+
+    async def put(self, key, k, packed):
+        self.setdefault(key, packed)
+
+
+def test_the_rules_are_described_alike_in_any_process():
+    """Or a program would never find the traces of its last run."""
+    program = """if True:
+        from asyncstop import Controller, DeepConf
+        from asyncstop.testing import Scripted
+        source = Scripted(["1"])
+        for rules in ({}, {"stop": lambda tally: True, "prune": DeepConf(), "abstain": True}):
+            Controller(source, extract=lambda text: text, **rules).run_sync()
+            print(source.requests[-1].stopped_by)
+    """
+    first, second = (subprocess.check_output([sys.executable, "-c", program]) for _ in range(2))
+    assert (first, len(set(first.splitlines()))) == (second, 2)
 
 
 def test_sources_that_it_wraps(cache):
