@@ -136,7 +136,7 @@ class VoteSettings:
     def may_cut(self) -> bool:
         """Whether the vote may close a trace before its end."""
         drops = self.prune is not None and self.prune.threshold != -math.inf
-        stops = self.stop or self.abstain or hasattr(self.vote, "count")
+        stops = self.stop or self.abstain
         return drops or bool(stops and self.max_traces > 1)
 
     @cached_property

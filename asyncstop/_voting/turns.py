@@ -21,6 +21,7 @@ from asyncstop._voting.settings import VoteSettings
 from asyncstop._voting.voting import Voting
 from asyncstop.answers import JSON
 from asyncstop.results import Reason, Result, Status, Trace
+from asyncstop.rules.counting import Method
 from asyncstop.sources import Source
 
 OPENING_TRIES = 3
@@ -148,7 +149,7 @@ class TurnVoting(Voting):
         voters = [trace for trace in result.traces if trace.voted and trace.key == first.key]
         parts = [each for trace in voters if (each := self._parts_of(trace))]
         # A vote with a count of its own, such as `Best`, has chosen its trace already.
-        if not parts or hasattr(self.settings.vote, "count"):
+        if not parts or isinstance(self.settings.vote, Method):
             return result
         winner = voters[most_typical([each.text for each in parts])]
         notes = [result.detail]

@@ -157,7 +157,9 @@ def _output_schema(answer_format: Any) -> Mapping[str, Any] | Literal[False]:
 
 def _reasons_of(message: BaseMessage) -> list[Any]:
     """Why `message` ended, in each provider's field for it."""
-    return [reason for name in _REASONS if (reason := message.response_metadata.get(name))]
+    reasons = map(message.response_metadata.get, _REASONS)
+    # "other" is LangChain's word for any that it does not know, and the provider's is beside it.
+    return [reason for reason in reasons if reason and reason != "other"]
 
 
 def _hosted(tools: Sequence[Any]) -> list[str]:

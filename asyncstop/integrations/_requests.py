@@ -176,7 +176,8 @@ async def _chunks(
             else:
                 yield piece
     said = [finish_reason(_REPEATED.sub(r"\1", str(each))) for each in ending.reasons if each]
-    cut = next((reason for reason in said if reason not in WHOLE), None)
+    # Beside a precise reason there may be a vague one, as "incomplete" is, that gives "error".
+    cut = min((each for each in said if each not in WHOLE), key="error".__eq__, default=None)
     counts = ending.counts
     yield Chunk(
         prompt_tokens=counts.prompt or None,

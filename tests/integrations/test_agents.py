@@ -2,13 +2,23 @@
 
 import pytest
 
-from asyncstop import AllTracesFailed, Controller
+from asyncstop import AllTracesFailed, Controller, SetupError
 from asyncstop.testing import Reply
 from tests.integrations.support import by_index, call
 
 pytest.importorskip("agents")
 
-from agents import Agent, ModelBehaviorError, Runner, SQLiteSession, WebSearchTool, function_tool
+from agents import (
+    Agent,
+    ModelBehaviorError,
+    OpenAIProvider,
+    RunConfig,
+    Runner,
+    SQLiteSession,
+    WebSearchTool,
+    function_tool,
+    handoff,
+)
 
 from asyncstop.integrations.agents import run_source
 
@@ -69,3 +79,34 @@ async def test_a_run_that_needs_approval_casts_no_vote(serve):
     with pytest.raises(AllTracesFailed, match="approval"):
         await Controller(source, max_traces=2).run()
     assert not app.tools.ran
+
+
+@pytest.mark.parametrize("route", ["agent", "handoff", "config", "name"])
+async def test_a_truncated_run_casts_no_vote_whichever_model_ends_it(serve, route):
+    """After a handoff, or with a model that the run's config gives."""
+    transfer = Reply(tool_calls=[("transfer_to_desk", {})])
+    cut = Reply("Answer: 1", finish_reason="length")
+    _, app = await serve(lambda got: transfer if got.body.get("tools") else cut)
+    desk, config = Agent(name="desk", model=app.model), None
+    first = Agent(
+        name="triage", model=app.model, handoffs=[desk if route == "agent" else handoff(desk)]
+    )
+    if route == "config":
+        first, config = Agent(name="any"), RunConfig(model=app.model)
+    elif route == "name":
+        provider = OpenAIProvider(openai_client=app.client, use_responses=False)
+        first, config = Agent(name="any", model="mock"), RunConfig(model_provider=provider)
+    result = await Controller(run_source(first, "?", run_config=config), max_traces=2).run()
+    assert [trace.status for trace in result.traces] == ["truncated"] * 2
+
+
+async def test_a_hook_that_has_gone_or_is_no_longer_called_is_an_error(serve, monkeypatch):
+    """Without it, a truncated reply would vote."""
+    _, app = await serve(Reply("Answer: 1", finish_reason="length"))
+    kind, stream = type(app.model), type(app.model).stream_response
+    monkeypatch.setattr(kind, "stream_response", lambda _, *a, **k: stream(app.model, *a, **k))
+    with pytest.raises(SetupError, match="no longer streams through _fetch_response"):
+        await app.run()
+    monkeypatch.delattr(kind, "_fetch_response")
+    with pytest.raises(SetupError, match="has no _fetch_response"):
+        app.voting()

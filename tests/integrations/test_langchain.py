@@ -130,3 +130,20 @@ async def test_an_interrupted_run_casts_no_vote(serve):
     with pytest.raises(AllTracesFailed, match="interrupted"):
         await Controller(source, max_traces=2).run()
     assert not app.tools.ran
+
+
+@pytest.mark.parametrize("hook", ["_astream", "_get_ls_params", "_use_responses_api"])
+async def test_a_hook_that_has_gone_is_an_error(serve, monkeypatch, hook):
+    """At construction, and by name."""
+    _, app = await serve("Answer: 1")
+    for kind in type(app.model).__mro__:
+        if hook in vars(kind):
+            monkeypatch.delattr(kind, hook)
+    with pytest.raises(SetupError, match=f"has no {hook}"):
+        app.voting()
+
+
+async def test_a_finish_reason_that_langchain_does_not_know_may_be_whole(serve):
+    """Together ends a reply with "eos"."""
+    _, app = await serve(Reply("Answer: 1", finish_reason="eos"))
+    assert (await app.run()).output == "Answer: 1"

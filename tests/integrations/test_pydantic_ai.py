@@ -2,6 +2,7 @@
 
 import pytest
 
+from asyncstop import DeepConf, SetupError
 from asyncstop.testing import Reply
 from tests.integrations.support import by_index
 
@@ -11,6 +12,7 @@ from pydantic import BaseModel
 from pydantic_ai import Agent, UsageLimitExceeded, UsageLimits, WebSearchTool
 from pydantic_ai.capabilities import NativeTool
 from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.openai import OpenAIStreamedResponse
 from pydantic_ai.models.test import TestModel
 
 from asyncstop.integrations.pydantic_ai import VotingModel
@@ -78,3 +80,17 @@ async def test_hosted_tools_and_conversations_need_consent(serve):
     assert not server.requests
     agent = Agent(app.voting(allow_side_effects=True), capabilities=search)
     assert (await agent.run("Question")).output == "Hello!"
+
+
+async def test_a_hook_that_has_gone_is_an_error(serve, monkeypatch):
+    """And not a claim that the server gives no logprobs."""
+    _, app = await serve("Answer: 1")
+    build = OpenAIStreamedResponse.__init__
+
+    def without_hook(self, *args, **kwargs):
+        build(self, *args, **kwargs)
+        del self._logprobs
+
+    monkeypatch.setattr(OpenAIStreamedResponse, "__init__", without_hook)
+    with pytest.raises(SetupError, match="has no _logprobs"):
+        await app.run(prune=DeepConf())
