@@ -3,6 +3,8 @@
 import json
 from contextlib import aclosing
 
+from asyncstop._wire.chat.client import ChatDecoder
+from asyncstop._wire.responses.client import ResponsesDecoder
 from asyncstop.sources import TraceRequest
 
 DONE = b"data: [DONE]\n\n"
@@ -23,6 +25,16 @@ def scored(rows):
         {"token": "t", "logprob": -0.5, "top_logprobs": [{"token": "c", "logprob": v} for v in row]}
         for row in rows
     ]
+
+
+def decode(*pieces, **options):
+    """The chunks of a chat or Responses stream that comes in these pieces."""
+    kind = ResponsesDecoder if b'"response.' in b"".join(pieces) else ChatDecoder
+    decoder, chunks = kind(**options), []
+    for piece in pieces:
+        if not decoder.done:
+            chunks += decoder.feed(piece)
+    return chunks + decoder.end()
 
 
 async def read(source, *, index=0, seed=1, **fields):

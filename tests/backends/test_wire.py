@@ -9,26 +9,13 @@ from hypothesis import strategies as st
 
 from asyncstop._wire.chat.client import ChatDecoder
 from asyncstop._wire.events import MAX_EVENT_BYTES
-from asyncstop._wire.responses.client import ResponsesDecoder
 from asyncstop.backends import TransientError, canonical_tool_calls
 from asyncstop.errors import SetupError, TraceError
-from tests.backends.support import DONE, delta, rows, scored, sse, text
+from tests.backends.support import DONE, decode, delta, rows, scored, sse, text
 
 A, B = [-0.1, -2.0], [-3.0, -0.2]
 STOP = delta(finish="stop")
 USAGE = {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 2}}
-
-
-def decoder_for(stream):
-    return ResponsesDecoder if b'"response.' in stream else ChatDecoder
-
-
-def decode(*pieces, **options):
-    decoder, chunks = decoder_for(b"".join(pieces))(**options), []
-    for piece in pieces:
-        if not decoder.done:
-            chunks += decoder.feed(piece)
-    return chunks + decoder.end()
 
 
 def choice(**fields):

@@ -1,0 +1,131 @@
+"""`as_source` on ordinary Python: blocking functions, sync clients and wrapped streams."""
+
+import asyncio
+import threading
+
+import openai
+import pytest
+
+from asyncstop import Controller
+from asyncstop.backends import OpenAIClient, as_source
+from asyncstop.results import Reason
+from asyncstop.sources import TraceRequest
+from asyncstop.testing import LoopbackServer, Reply
+from tests.backends.support import read, text
+
+HELLO = [{"role": "user", "content": "Hi"}]
+
+
+async def test_blocking_calls_run_at_once():
+    """None returns until all have begun, and there are more than anyio's usual 40 threads."""
+    together = threading.Barrier(50, timeout=20)
+
+    def blocking():
+        together.wait()
+        return "a"
+
+    source = as_source(blocking)
+    assert await asyncio.gather(*(read(source) for _ in range(50))) == [["a"]] * 50
+
+
+def test_a_blocked_call_does_not_hold_up_the_deadline():
+    """Its generator is closed as soon as it can be."""
+    go_on, closed = threading.Event(), threading.Event()
+
+    def blocking():
+        try:
+            yield "a"
+            go_on.wait(20)
+            yield "b"
+        finally:
+            closed.set()
+
+    result = Controller(as_source(blocking), max_traces=1, deadline=0.5).run_sync()
+    assert (result.reason, closed.is_set()) == (Reason.DEADLINE, False)
+    go_on.set()
+    assert closed.wait(20)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+async def test_a_sync_client(api, stream):
+    """Whole or streamed, in each format."""
+    sdk = pytest.importorskip("anthropic").Anthropic if api == "messages" else openai.OpenAI
+    async with LoopbackServer(Reply("a b", reasoning="hm")) as server:
+        url = server.url.removesuffix("/v1") if api == "messages" else server.url
+        with sdk(base_url=url, api_key="key") as client:
+
+            def create():
+                if api == "responses":
+                    return client.responses.create(model="m", input="Hi", stream=stream)
+                fields = {"model": "m", "messages": HELLO, "max_tokens": 9, "stream": stream}
+                if api == "messages":
+                    return client.messages.create(**fields, thinking={"type": "adaptive"})
+                return client.chat.completions.create(**fields)
+
+            chunks = await read(as_source(create))
+    assert (text(chunks), chunks[-1].finish_reason) == ("a b", "stop")
+    assert "".join(chunk.reasoning for chunk in chunks) == "hm"
+
+
+async def test_a_sync_stream_is_closed():
+    """The server sees it."""
+    async with LoopbackServer(Reply("a", hold=True)) as server:
+        with openai.OpenAI(base_url=server.url, api_key="key") as client:
+            create = client.chat.completions.create
+            stream = as_source(lambda: create(model="m", messages=HELLO, stream=True))(
+                TraceRequest(0, 0)
+            )
+            await anext(stream)
+            await stream.aclose()
+            await server.idle()
+    assert server.requests[0].abandoned
+
+
+class Forwarding:
+    def __init__(self, stream):
+        self._stream = stream
+
+    def __getattr__(self, name):
+        return getattr(self._stream, name)
+
+
+class Shouting(Forwarding):
+    async def __aiter__(self):
+        async for event in self._stream:
+            if event.choices and event.choices[0].delta.content:
+                yield event.choices[0].delta.content.upper()
+
+
+@pytest.mark.parametrize(("wrapper", "expected"), [(Forwarding, "a b"), (Shouting, "A B")])
+async def test_a_wrapper_that_forwards_attributes(wrapper, expected):
+    """Tracing libraries wrap streams so. The wrapper's own iteration is what is read."""
+    async with (
+        LoopbackServer("a b") as server,
+        openai.AsyncOpenAI(base_url=server.url, api_key="key") as client,
+    ):
+
+        async def create():
+            stream = await client.chat.completions.create(model="m", messages=HELLO, stream=True)
+            return wrapper(stream)
+
+        assert text(await read(as_source(create))) == expected
+
+
+async def test_a_plain_function_may_need_the_event_loop():
+    """It is called there once a thread has shown that."""
+    source = as_source(lambda: asyncio.get_running_loop().create_task(asyncio.sleep(0, "a")))
+    assert [await read(source) for _ in range(2)] == [["a"]] * 2
+
+
+async def test_a_client_serves_one_run_sync_after_another():
+    """No connection is kept for an event loop that has ended."""
+    async with LoopbackServer() as server:
+        client = openai.AsyncOpenAI(base_url=server.url, api_key="key")
+        llm = OpenAIClient(client, model="m", retries=0)
+        for _ in range(3):
+            result = await asyncio.to_thread(Controller(llm.chat("?")).run_sync)
+            assert result.decided
+            assert not [trace for trace in result.traces if trace.error]
+        await server.until(lambda: not server.connections)
+        await client.close()
