@@ -148,3 +148,23 @@ async def test_behind_a_router():
                 used.append(tuple(a != b for a, b in zip(after, before, strict=True)))
                 assert sum(used[-1]) == 1
                 assert len(used) < 30
+
+
+async def test_choices_are_the_traces_that_lone_requests_give(llama_server):
+    """More than its slots is refused once, and their number is then known."""
+    source = OpenAICompatible(llama_server, model="m").chat("Tell a story.", max_tokens=4)
+    chunks = await read(source, seed=10, n=20)
+    assert (source.info.profile.max_n, source.info.profile.caches_from) == (8, None)
+    assert [c.output_tokens for c in chunks if c.finish_reason] == [4] * 8
+    alone = [text(await read(source, seed=10 + choice)) for choice in (1, 7)]
+    assert alone == [text(c for c in chunks if c.choice == choice) for choice in (1, 7)]
+
+
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+async def test_a_cut_reply_is_known_in_every_format(llama_server, api):
+    """A second request finds the prompt in the cache, which still counts as prompt."""
+    source = OpenAICompatible(llama_server, model="m", api=api).chat("Tell a story.", max_tokens=3)
+    first, last = [(await read(source))[-1] for _ in range(2)]
+    assert (last.finish_reason, last.output_tokens) == ("length", 3)
+    assert 0 < last.cache_read_tokens < last.prompt_tokens == first.prompt_tokens
+    assert source.info.profile.caches_from is None
