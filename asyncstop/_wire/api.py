@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from asyncstop._wire.decoder import Decoder
+from asyncstop._wire.decoder import WireDecoder
 
 Json: TypeAlias = dict[str, Any]
 ApiName: TypeAlias = Literal["chat", "responses", "messages"]
@@ -31,7 +31,7 @@ class Api:
     prompt_fields: Callable[[Any], Json]
     translate: Callable[[Json], Json]
     ask_logprobs: Callable[[Json, int], Json]
-    decoder: type[Decoder[Any]]
+    decoder: type[WireDecoder[Any]]
     takes_n: bool = False
 
 

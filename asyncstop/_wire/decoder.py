@@ -1,7 +1,7 @@
 """What the formats' decoders share: bytes or parsed events in, chunks out, and no I/O."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Generic
 
@@ -14,7 +14,7 @@ from asyncstop.errors import AsyncstopError, SetupError, TraceError
 from asyncstop.sources import Chunk
 
 
-class Decoder(ABC, Generic[EventT]):
+class WireDecoder(ABC, Generic[EventT]):
     """Decodes the response to one request. A subclass reads the events of its format.
 
     Call `feed` (or `feed_event`) until `done` is set or the input runs out, then `end`. A failure
@@ -60,12 +60,21 @@ class Decoder(ABC, Generic[EventT]):
         self._body = bytearray()
         self._ready: list[Chunk] = []
         self._has_new_counts = False
+        # While a lone reply's events are all alike, a subclass may set a quicker way to read them.
+        # It takes the leading ones that it can out of the list, and gives them as one chunk.
+        self._shortcut: Callable[[list[bytes]], Chunk | None] | None = None
 
     def feed(self, data: bytes) -> list[Chunk]:
         """Decode the next bytes of the response body."""
         try:
             splitter = self._splitter
-            self._read_all(splitter.feed(data) if splitter else self._begin(data))
+            events = splitter.feed(data) if splitter else self._begin(data)
+            if self._shortcut and (chunk := self._shortcut(events)):
+                self.replies[0].tokens += chunk.tokens or 0
+                if not events:
+                    return [chunk]
+                self._ready.append(chunk)
+            self._read_all(events)
             self._flush()
         except (AsyncstopError, ValueError, RecursionError) as error:
             self._fail(error)

@@ -38,6 +38,11 @@ def finish_reason(said: object) -> str:
     return "stop" if _STOPS.search(reason) else "error"
 
 
+def count_piece(characters: int) -> int:
+    """The tokens in one event's output, going by its length. A short piece is nearly always one."""
+    return estimate_tokens(characters) if characters > 16 else 1 if characters else 0
+
+
 class Draft(Chunk, frozen=True):
     """A chunk of a reply that may yet call a tool. Its `text` is empty.
 
@@ -98,11 +103,8 @@ class ReplyBuffer:
         sampled: list[float | None] | None = None,
     ) -> None:
         """Gather one event's output. `unseen` is output that counts but is not passed on."""
-        if rows:
-            tokens = len(rows)
-        elif size := len(text) + len(reasoning) + len(unseen):
-            tokens = 1 if size <= 16 else estimate_tokens(size)
-        else:
+        tokens = len(rows) if rows else count_piece(len(text) + len(reasoning) + len(unseen))
+        if not tokens:
             return
         # Never merge scored with unscored, or reasoning with answer: the controller has to see
         # a server that scores only one of the two.

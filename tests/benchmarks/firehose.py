@@ -62,6 +62,9 @@ class Connection(asyncio.Protocol):
         order = json.loads(json.loads(body)["messages"][0]["content"])
         self.transport.write(HEAD)
         self.left = order.get("tokens", 0)
+        if self.left > 1:  # Replies that were all the same would be stopped as copies.
+            self.left -= 1
+            self.transport.write(_event(f"{_dice.random()}", _dice))
         if "vote" in order:
             self.join_vote(order)
         elif order.get("interval"):

@@ -13,10 +13,10 @@ from pathlib import Path
 
 def outcome(pieces):
     """What the decoder makes of `pieces`: its text and finish reason, or None for our error."""
-    from asyncstop._wire.decoder import Decoder
+    from asyncstop._wire.chat.client import ChatDecoder
     from asyncstop.errors import AsyncstopError
 
-    decoder, chunks = Decoder(), []
+    decoder, chunks = ChatDecoder(), []
     for piece in pieces:
         chunks += [] if decoder.done else decoder.feed(piece)
     try:
@@ -26,7 +26,8 @@ def outcome(pieces):
         return None
     text = "".join(chunk.text for chunk in chunks)
     text.encode()
-    return None if chunks[-1].payload else (text, chunks[-1].finish_reason)
+    reason = chunks[-1].finish_reason
+    return None if reason in ("tool_calls", "refusal") else (text, reason)
 
 
 def reference(stream):
@@ -43,13 +44,10 @@ def reference(stream):
         choices = event.get("choices") or []
         for choice in (each for each in choices if not each.get("index")):
             delta = choice.get("message") if choice.get("delta") is None else choice["delta"]
-            text += (delta or {}).get("content") or choice.get("text") or ""
-            text += (delta or {}).get("refusal") or ""
-        kind = None if choices else event.get("type")
-        if kind in ("response.output_text.delta", "response.refusal.delta"):
-            text += event["delta"] if isinstance(event.get("delta"), str) else ""
-        if kind in ("response.completed", "response.incomplete"):
-            break
+            content = (delta or {}).get("content")
+            if isinstance(content, list):
+                content = "".join(part.get("text") or "" for part in content)
+            text += content or choice.get("text") or ""
     return text
 
 
@@ -63,7 +61,7 @@ def check(data):
 def main():
     import atheris
 
-    with atheris.instrument_imports(include=["asyncstop.backends"]):
+    with atheris.instrument_imports(include=["asyncstop._wire"]):
         from tests.backends.test_wire import DIALECTS, STOP, call, sse
 
     seeds = [stream for stream, *_ in DIALECTS.values()] + [sse(call('{"a":1.0}', "f"), STOP)]

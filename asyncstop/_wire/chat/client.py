@@ -6,33 +6,33 @@ from typing import Any
 import msgspec
 
 from asyncstop._wire.api import Api, Json
-from asyncstop._wire.chat.events import ChatChoice, ChatEvent, ChatUsage, Delta, Part, PlainEvent
-from asyncstop._wire.decoder import Decoder
+from asyncstop._wire.chat.events import (
+    ChatChoice,
+    ChatEvent,
+    ChatUsage,
+    Delta,
+    Part,
+    ScoredEvent,
+    UnscoredEvent,
+)
+from asyncstop._wire.decoder import WireDecoder
 from asyncstop._wire.events import PromptDetails
-from asyncstop._wire.reply import ReplyBuffer
+from asyncstop._wire.reply import ReplyBuffer, count_piece
 from asyncstop.sources import Chunk
 
-_decode_plain = msgspec.json.Decoder(PlainEvent).decode
+_decode_scored = msgspec.json.Decoder(ScoredEvent).decode
+_decode_unscored = msgspec.json.Decoder(UnscoredEvent).decode
 
 
-class ChatDecoder(Decoder[ChatEvent]):
+class ChatDecoder(WireDecoder[ChatEvent]):
     """Decodes chat and legacy completions, in every dialect that servers are known to send."""
 
     _parser = msgspec.json.Decoder(ChatEvent)
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._expect_plain = False
         self._last_finished = 0
         self._own_counts: dict[int, int | None] = {}
-
-    def _read_all(self, events: list[bytes]) -> None:
-        if self._expect_plain and (chunk := _plain_tokens(events)):
-            self._ready.append(chunk)
-            self.replies[0].tokens += chunk.count()
-            del events[: chunk.tokens]
-        if events:
-            super()._read_all(events)
 
     def _read(self, event: ChatEvent) -> None:
         if error := event.error or (event.x_groq and event.x_groq.error):
@@ -44,7 +44,7 @@ class ChatDecoder(Decoder[ChatEvent]):
                 self._read_choice(choice, self._reply(index))
         if usage := event.usage or (event.x_groq and event.x_groq.usage):
             self._read_usage(usage)
-            self._expect_plain = False
+            self._shortcut = None
             if not event.choices:
                 self._own_counts[self._last_finished] = usage.completion_tokens
 
@@ -55,7 +55,8 @@ class ChatDecoder(Decoder[ChatEvent]):
         if choice.finish_reason:
             self._finish(reply, choice.finish_reason)
             self._last_finished = reply.choice
-        self._expect_plain = bool(delta and choice.logprobs) and self._n == 1 and not self._tools
+        if delta and self._n == 1 and not self._tools:
+            self._shortcut = _scored_tokens if choice.logprobs else _unscored_tokens
 
     def _read_usage(self, usage: ChatUsage) -> None:
         prompt = usage.prompt_tokens or usage.input_tokens
@@ -117,13 +118,13 @@ def _add_output(
         reply.add(text, reasoning, unseen, rows or [[] for _ in sampled], sampled)
 
 
-def _plain_tokens(events: list[bytes]) -> Chunk | None:
-    """The leading events that are each one scored token and nothing else, as one chunk."""
+def _scored_tokens(events: list[bytes]) -> Chunk | None:
+    """Take the leading events that are each one scored token and nothing else, as one chunk."""
     text = reasoning = ""
     rows, sampled = [], []
     try:
         for data in events:
-            (choice,) = _decode_plain(data).choices
+            (choice,) = _decode_scored(data).choices
             delta, (token,) = choice.delta, choice.logprobs.content
             text += delta.content or ""
             reasoning += delta.reasoning_content or delta.reasoning or ""
@@ -131,7 +132,26 @@ def _plain_tokens(events: list[bytes]) -> Chunk | None:
             sampled.append(token.logprob)
     except (ValueError, RecursionError):
         pass  # The rest go the general way, which also reports any that are malformed.
+    del events[: len(rows)]
     return Chunk(text, rows, len(rows), reasoning, sampled) if rows else None
+
+
+def _unscored_tokens(events: list[bytes]) -> Chunk | None:
+    """Like `_scored_tokens`, for events with no logprobs."""
+    text = reasoning = ""
+    taken = tokens = 0
+    try:
+        for data in events:
+            delta = _decode_unscored(data).choices[0].delta
+            said, thought = delta.content or "", delta.reasoning_content or delta.reasoning or ""
+            text += said
+            reasoning += thought
+            tokens += count_piece(len(said) + len(thought))
+            taken += 1
+    except (ValueError, RecursionError):
+        pass
+    del events[:taken]
+    return Chunk(text, None, tokens, reasoning) if tokens else None
 
 
 def _ask_chat_logprobs(body: Json, k: int) -> Json:

@@ -79,7 +79,7 @@ class ChatEvent(msgspec.Struct, gc=False):
     code: Any = None
 
 
-# Nearly every event of a long trace is one scored token and nothing else. These types accept only
+# Nearly every event of a long trace is one token and nothing else. These types accept only
 # that, so msgspec makes all the checks that the decoder would otherwise make in Python.
 
 
@@ -101,16 +101,30 @@ class _PlainDelta(msgspec.Struct, gc=False):
     tool_calls: None = None
 
 
-class _PlainChoice(msgspec.Struct, gc=False):
-    delta: _PlainDelta
-    logprobs: _PlainLogprobs
+class _PlainChoice(msgspec.Struct, kw_only=True, gc=False):
     index: Literal[0] = 0
+    delta: _PlainDelta
     text: None = None
     finish_reason: None = None
 
 
-class PlainEvent(msgspec.Struct, gc=False):
-    choices: tuple[_PlainChoice]
+class _ScoredChoice(_PlainChoice, kw_only=True, gc=False):
+    logprobs: _PlainLogprobs
+
+
+class _UnscoredChoice(_PlainChoice, kw_only=True, gc=False):
+    logprobs: None = None
+
+
+class _PlainEvent(msgspec.Struct, kw_only=True, gc=False):
     usage: None = None
     error: None = None
     x_groq: None = None
+
+
+class ScoredEvent(_PlainEvent, kw_only=True, gc=False):
+    choices: tuple[_ScoredChoice]
+
+
+class UnscoredEvent(_PlainEvent, kw_only=True, gc=False):
+    choices: tuple[_UnscoredChoice]

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from asyncstop._wire.api import Api, Json
-from asyncstop._wire.decoder import Decoder
+from asyncstop._wire.decoder import WireDecoder
 from asyncstop._wire.messages.request import split_system, translate
 from asyncstop._wire.reply import ReplyBuffer
 from asyncstop.errors import LogprobsError
@@ -51,7 +51,7 @@ class _MessagesEvent(msgspec.Struct, gc=False):
     stop_reason: str | None = None
 
 
-class MessagesDecoder(Decoder[_MessagesEvent]):
+class MessagesDecoder(WireDecoder[_MessagesEvent]):
     """Decodes a message, streamed or whole."""
 
     _parser = msgspec.json.Decoder(_MessagesEvent)

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from asyncstop._wire.api import LIMIT_NAMES, Api, Json, parts_of, token_limit
-from asyncstop._wire.decoder import Decoder
+from asyncstop._wire.decoder import WireDecoder
 from asyncstop._wire.events import PromptDetails, Token
 from asyncstop._wire.reply import WHOLE, ReplyBuffer, finish_reason
 
@@ -122,7 +122,7 @@ class _ResponsesEvent(_Response, gc=False):
     output: list[_WholeItem] | None = None
 
 
-class ResponsesDecoder(Decoder[_ResponsesEvent]):
+class ResponsesDecoder(WireDecoder[_ResponsesEvent]):
     """Decodes a response, streamed or whole."""
 
     _parser = msgspec.json.Decoder(_ResponsesEvent)

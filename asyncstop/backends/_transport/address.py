@@ -1,5 +1,6 @@
 """Where a request goes: which key may go with it, and what else picks the deployment."""
 
+import base64
 import hashlib
 import os
 import re
@@ -9,7 +10,7 @@ from typing import Any
 
 from yarl import URL
 
-from asyncstop.backends._transport.providers import OPENAI, provider_at
+from asyncstop.backends._transport.providers import ANTHROPIC, OPENAI, provider_at
 
 NO_KEY_SENT = (
     "No key was sent. Pass api_key=, or name the variable that holds it with api_key_env= "
@@ -63,6 +64,26 @@ def _may_see_openai_key(url: URL) -> bool:
         if (own.scheme, own.host, own.port) == (url.scheme, url.host, url.port):
             return True
     return provider_at(url.host or "") is OPENAI
+
+
+def headers_for(url: URL, key: str, api: str, given: Mapping[str, str]) -> dict[str, str]:
+    """The headers of every request."""
+    headers = {"content-type": "application/json", "accept-encoding": "identity"}
+    if api == "messages":
+        headers["anthropic-version"] = "2023-06-01"
+    if key:
+        headers |= {"x-api-key": key} if api == "messages" else {}
+        if provider_at(url.host or "") is not ANTHROPIC or api != "messages":
+            headers["authorization"] = f"Bearer {key}"
+    elif url.user or url.password:
+        pair = f"{url.user or ''}:{url.password or ''}".encode()
+        headers["authorization"] = f"Basic {base64.b64encode(pair).decode()}"
+    headers |= {name.lower(): value for name, value in given.items()}
+    for name, value in headers.items():
+        if not (isinstance(value, str) and value.isascii() and value.isprintable()):
+            what = "api_key" if name in ("authorization", "x-api-key") else f"The header {name!r}"
+            raise ValueError(f"{what} must be one line of ASCII text")
+    return headers
 
 
 def route_of(query: Iterable[tuple[str, Any]], headers: Mapping[str, Any]) -> dict[str, str]:

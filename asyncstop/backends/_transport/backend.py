@@ -12,23 +12,23 @@ import msgspec
 
 from asyncstop._wire.api import Api, Json
 from asyncstop._wire.chat.client import CHAT, COMPLETIONS
-from asyncstop._wire.decoder import Decoder
+from asyncstop._wire.decoder import WireDecoder
 from asyncstop._wire.faults import TransientError, header_secrets
 from asyncstop._wire.responses.client import RESPONSES
 from asyncstop.backends._flow.limits import Limits
 from asyncstop.backends._flow.retry import check_options, govern
 from asyncstop.backends._transport.address import route_of
-from asyncstop.backends._transport.exchange import Exchange
+from asyncstop.backends._transport.negotiation import Negotiation
 from asyncstop.backends._transport.providers import provider_at
 from asyncstop.backends._transport.requests import (
-    Call,
+    HttpCall,
     Template,
     clean_settings,
     describe_request,
     split_fields,
 )
 from asyncstop.backends._transport.server import Server
-from asyncstop.errors import AsyncstopError, SetupError
+from asyncstop.errors import AsyncstopError, Unreachable
 from asyncstop.sources import Chunk, DescribedSource, Messages, TraceRequest, as_messages
 
 USAGE_TIMEOUT = 1.0
@@ -83,7 +83,7 @@ class Backend(ABC):
         return self._source(self._chat_api, as_messages(messages), settings)
 
     @abstractmethod
-    def _stream(self, call: Call, decoder: Decoder[Any]) -> AsyncGenerator[Chunk]:
+    def _stream(self, call: HttpCall, decoder: WireDecoder[Any]) -> AsyncGenerator[Chunk]:
         """Send one request, feed its response to `decoder` and yield what comes out."""
 
     async def _get(self, path: str) -> bytes:
@@ -95,7 +95,7 @@ class Backend(ABC):
         message = f"Cannot reach {self._endpoint}: {reason.rstrip('.')}."
         if self._has_answered:
             return TransientError(message)
-        return SetupError(f"{message} Check the base URL, and that the server is running.")
+        return Unreachable(f"{message} Check the base URL, and that the server is running.")
 
     def _source(self, api: Api, prompt: Any, settings: Json) -> DescribedSource:
         headers = {k.lower(): v for k, v in (settings.pop("extra_headers", None) or {}).items()}
@@ -118,17 +118,17 @@ class Backend(ABC):
         return govern(source, self.limits, self._retries)
 
     async def _trace(self, template: Template, request: TraceRequest) -> AsyncGenerator[Chunk]:
-        exchange = Exchange(self._server, template, request)
+        negotiation = Negotiation(self._server, template, request)
         while True:
-            call, decoder = exchange.attempt()
+            call, decoder = negotiation.attempt()
             first = None
             try:
                 async with aclosing(self._stream(call, decoder)) as stream:
                     first = await anext(stream, None)
                     rest = decoder.close() if first is None else []
-                    if exchange.must_resend(call, decoder):
+                    if negotiation.must_resend(call, decoder):
                         continue
-                    exchange.accepted()
+                    negotiation.accepted()
                     if first is not None:
                         yield first
                     async for chunk in stream:
@@ -137,10 +137,10 @@ class Backend(ABC):
             except AsyncstopError as error:
                 if first is not None:
                     raise
-                await exchange.amend(error)
+                await negotiation.amend(error)
         for chunk in rest + decoder.close():
             yield chunk
-        await exchange.ended(decoder)
+        await negotiation.ended(decoder)
         for chunk in decoder.end():
             yield chunk
 

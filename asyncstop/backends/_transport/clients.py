@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 
 import anyio
 
-from asyncstop._wire.decoder import Decoder
+from asyncstop._wire.decoder import WireDecoder
 from asyncstop._wire.faults import TransientError, header_secrets, quote, sdk_error
 from asyncstop._wire.messages.client import MESSAGES
 from asyncstop.backends._flow.limits import Limits
@@ -20,7 +20,7 @@ from asyncstop.backends._transport.backend import (
     Backend,
     OpenAIBackend,
 )
-from asyncstop.backends._transport.requests import Call
+from asyncstop.backends._transport.requests import HttpCall
 from asyncstop.backends.closing import CLOSE_TIMEOUT, close
 from asyncstop.errors import AsyncstopError, SetupError, TraceError
 from asyncstop.sources import Chunk
@@ -58,7 +58,7 @@ class _Wrapper(Backend):
         return SetupError(f"{type(error).__name__}: {quote(error, self._secrets)}")
 
     @contextmanager
-    def _reading(self, decoder: Decoder[Any]) -> Iterator[None]:
+    def _reading(self, decoder: WireDecoder[Any]) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -100,7 +100,7 @@ class _SdkWrapper(_Wrapper):
         await close(self._client)
 
     @asynccontextmanager
-    async def _post(self, call: Call, **how: Any) -> AsyncIterator[Any]:
+    async def _post(self, call: HttpCall, **how: Any) -> AsyncIterator[Any]:
         # A kept connection belongs to this event loop, and the next run may be on another.
         headers = call.headers if self._in_block else call.headers | {"Connection": "close"}
         # We retry, so that `Limits` sees each 429. A redirect would take the key along.
@@ -130,7 +130,7 @@ class OpenAIClient(_SdkWrapper, OpenAIBackend):
         retries: As for `OpenAICompatible`.
     """
 
-    async def _stream(self, call: Call, decoder: Decoder[Any]) -> AsyncGenerator[Chunk]:
+    async def _stream(self, call: HttpCall, decoder: WireDecoder[Any]) -> AsyncGenerator[Chunk]:
         import openai
 
         # The header is what the SDK's `with_streaming_response` sets, to leave the bytes unread.
@@ -147,7 +147,7 @@ class OpenAIClient(_SdkWrapper, OpenAIBackend):
                 await _unwind(raw, reads)
 
 
-async def _read(reads: AsyncIterator[bytes], decoder: Decoder[Any]) -> bytes:
+async def _read(reads: AsyncIterator[bytes], decoder: WireDecoder[Any]) -> bytes:
     if not decoder.done and not decoder.finished:
         return await anext(reads, b"")
     with anyio.move_on_after(EOF_TIMEOUT if decoder.done else USAGE_TIMEOUT):
@@ -176,7 +176,7 @@ class AnthropicClient(_SdkWrapper):
     _version = "/v1"
     _chat_api = MESSAGES
 
-    async def _stream(self, call: Call, decoder: Decoder[Any]) -> AsyncGenerator[Chunk]:
+    async def _stream(self, call: HttpCall, decoder: WireDecoder[Any]) -> AsyncGenerator[Chunk]:
         # The SDK cuts the stream into events, since on Bedrock they are not server-sent events.
         stream_cls = importlib.import_module("anthropic").AsyncStream[object]
         async with self._post(call, cast_to=object, stream_cls=stream_cls) as events:
@@ -234,7 +234,7 @@ class LiteLLM(_Wrapper):
             [*parse_qsl(query), ("api-version", options.get("api_version"))], headers
         )
 
-    async def _stream(self, call: Call, decoder: Decoder[Any]) -> AsyncGenerator[Chunk]:
+    async def _stream(self, call: HttpCall, decoder: WireDecoder[Any]) -> AsyncGenerator[Chunk]:
         headers = self._options.get("extra_headers", {}) | call.headers
         arguments = self._options | call.body() | {"extra_headers": headers}
         events = await self._send(self._completion(**arguments))

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from asyncstop._wire.chat.client import ChatDecoder
-from asyncstop._wire.decoder import Decoder
+from asyncstop._wire.decoder import WireDecoder
 from asyncstop._wire.faults import sdk_error
 from asyncstop._wire.messages.client import MessagesDecoder
 from asyncstop._wire.responses.client import ResponsesDecoder
@@ -132,7 +132,7 @@ async def _once(reply: Any) -> AsyncGenerator[Any]:
     yield reply
 
 
-def _decoder_for(event: Any, piece: Any) -> type[Decoder[Any]]:
+def _decoder_for(event: Any, piece: Any) -> type[WireDecoder[Any]]:
     """The decoder of the format whose first event, or whole reply, this is."""
     match event:
         case {"choices": _}:

@@ -1,64 +1,43 @@
 """`OpenAICompatible`: the fast transport, on aiohttp."""
 
 import asyncio
-import base64
 import math
 import re
-import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, final
 
 import aiohttp
-import anyio
-from aiohttp.abc import AbstractStreamWriter
-from yarl import URL
 
 from asyncstop._checks import one_of
 from asyncstop._wire.api import ApiName
 from asyncstop._wire.chat.client import CHAT
-from asyncstop._wire.decoder import Decoder
+from asyncstop._wire.decoder import WireDecoder
 from asyncstop._wire.faults import TransientError, header_secrets, quote, status_error
 from asyncstop._wire.messages.client import MESSAGES
 from asyncstop._wire.responses.client import RESPONSES
 from asyncstop.backends._flow.limits import Limits, positive
 from asyncstop.backends._flow.retry import RETRIES, govern
-from asyncstop.backends._transport.address import NO_KEY_SENT, key_for, parse_url, route_of
+from asyncstop.backends._transport.address import (
+    NO_KEY_SENT,
+    headers_for,
+    key_for,
+    parse_url,
+    route_of,
+)
 from asyncstop.backends._transport.backend import EOF_TIMEOUT, USAGE_TIMEOUT, OpenAIBackend
-from asyncstop.backends._transport.providers import ANTHROPIC, provider_at
-from asyncstop.backends._transport.requests import Call, Prompt, describe_request
-from asyncstop.backends._transport.timeouts import Progress, Watch
+from asyncstop.backends._transport.batching import BUSY, Batching
+from asyncstop.backends._transport.connections import Body, Pool, proxy_for, read_up_to
+from asyncstop.backends._transport.requests import HttpCall, SharedPrompt, describe_request
+from asyncstop.backends._transport.timeouts import Activity, Watch
 from asyncstop.errors import AsyncstopError, SetupError, TraceError
 from asyncstop.sources import Chunk, DescribedSource, Profile, TraceRequest
 
 _APIS = {"chat": CHAT, "responses": RESPONSES, "messages": MESSAGES}
 _PROMPT_TOKENS = re.compile(rb'"prompt_tokens":\s*(\d{1,12})\D')
 _ABOUT_KEY = re.compile("api.?key|authori[sz]ation|authentic", re.IGNORECASE)
-_SLICE = 2**16
-
-_WARY_REQUESTS = 100
-"""How many requests get a new connection each after a hang-up.
-
-llama-server offers keep-alive, then closes after every stream. Under a concurrency limit a resend
-starts just as another trace ends, so from the pool it would draw a dying connection again.
-"""
-
-
-@dataclass(slots=True)
-class _Pool:
-    reusing: aiohttp.ClientSession
-    fresh: aiohttp.ClientSession
-    progress: Progress
-    users: int = 0
-    wary: int = 0
-
-    def next_session(self) -> aiohttp.ClientSession:
-        if not self.wary:
-            return self.reusing
-        self.wary -= 1
-        return self.fresh
 
 
 @final
@@ -110,15 +89,15 @@ class OpenAICompatible(OpenAIBackend):
         self._chat_api = _APIS[api]
         self._query = url.query
         key = key_for(url, api_key, api_key_env)
-        self._headers = _headers(url, key, api, headers or {})
+        self._headers = headers_for(url, key, api, headers or {})
         self._route = route_of(url.query.items(), self._headers)
         found = [*header_secrets(self._headers), *header_secrets(url.query), key, url.password]
         self._secrets = [secret for secret in found if secret]
-        self._proxy = _proxy_for(url)
+        self._proxy = proxy_for(url)
         self._connect_timeout = positive("connect_timeout", connect_timeout)
         self._first_token_timeout = positive("first_token_timeout", first_token_timeout)
         self._idle_timeout = positive("idle_timeout", idle_timeout)
-        self._pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
+        self._pools: dict[asyncio.AbstractEventLoop, Pool] = {}
 
     async def __aenter__(self) -> Self:
         self._join_pool()
@@ -132,13 +111,13 @@ class OpenAICompatible(OpenAIBackend):
 
         Its chunks' payloads are the bytes of the response, as the server sent them.
         """
-        call = Call("embeddings", Prompt(fields), {"model": model or self.model}, {})
+        call = HttpCall("embeddings", SharedPrompt(fields), {"model": model or self.model}, {})
         info = replace(describe_request(self._endpoint, fields), profile=Profile())
         source = DescribedSource(partial(self._pass_through, call), info)
         return govern(source, self.limits, self._retries)
 
-    async def _pass_through(self, call: Call, request: TraceRequest) -> AsyncGenerator[Chunk]:
-        async with self._post(call) as (content, watch):
+    async def _pass_through(self, call: HttpCall, request: TraceRequest) -> AsyncGenerator[Chunk]:
+        async with self._post(call) as (content, watch, _):
             try:
                 async for data in content.iter_any():
                     counted = _PROMPT_TOKENS.search(data)
@@ -150,49 +129,37 @@ class OpenAICompatible(OpenAIBackend):
             except (aiohttp.ClientError, OSError) as error:
                 raise TraceError(f"The response broke: {quote(error, self._secrets)}") from None
 
-    def _join_pool(self) -> _Pool:
+    def _join_pool(self) -> Pool:
         """This event loop's connections, which last as long as a block or a trace uses them."""
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
             raise SetupError("OpenAICompatible needs asyncio; on trio, use OpenAIClient") from None
         if loop not in self._pools:
-            self._pools[loop] = _Pool(
-                # vLLM closes an idle connection after five seconds.
-                reusing=self._session(keepalive_timeout=4),
-                fresh=self._session(force_close=True),
-                progress=Progress(self._first_token_timeout, self._idle_timeout),
-            )
+            activity = Activity(self._first_token_timeout, self._idle_timeout)
+            self._pools[loop] = Pool(self._headers, self._connect_timeout, activity)
         self._pools[loop].users += 1
         return self._pools[loop]
-
-    def _session(self, **reuse: Any) -> aiohttp.ClientSession:
-        connect = None if self._connect_timeout == math.inf else self._connect_timeout
-        return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, **reuse),  # Queueing is for `Limits`.
-            timeout=aiohttp.ClientTimeout(total=None, connect=connect, ceil_threshold=math.inf),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers=self._headers,
-        )
 
     async def _leave_pool(self) -> None:
         loop = asyncio.get_running_loop()
         self._pools[loop].users -= 1
         if not self._pools[loop].users:
-            pool = self._pools.pop(loop)
-            with anyio.CancelScope(shield=True):
-                async with pool.fresh:
-                    await pool.reusing.close()
+            await self._pools.pop(loop).close()
 
-    async def _stream(self, call: Call, decoder: Decoder[Any]) -> AsyncGenerator[Chunk]:
-        async with self._post(call) as (content, watch):
+    async def _stream(self, call: HttpCall, decoder: WireDecoder[Any]) -> AsyncGenerator[Chunk]:
+        async with self._post(call) as (content, watch, pool):
             finished = False
+            batching = Batching(content) if call.may_lag else None
             try:
                 while not decoder.done and (data := await content.readany()):
                     if chunks := decoder.feed(data):
                         watch.since = math.inf
                         for chunk in chunks:
                             yield chunk
+                        is_busy = pool.users > BUSY and not decoder.finished
+                        if batching and is_busy and batching.is_due(len(data)):
+                            await batching.pause()
                         watch.tokens_arrived()
                     if decoder.finished and not finished:
                         finished = True
@@ -207,7 +174,9 @@ class OpenAICompatible(OpenAIBackend):
                     raise TraceError(f"The stream broke: {quote(error, self._secrets)}") from None
 
     @asynccontextmanager
-    async def _post(self, call: Call) -> AsyncIterator[tuple[aiohttp.StreamReader, Watch]]:
+    async def _post(
+        self, call: HttpCall
+    ) -> AsyncIterator[tuple[aiohttp.StreamReader, Watch, Pool]]:
         """Send a request and give the body of its 200, with the connection closed afterwards."""
         pool = self._join_pool()
         response = watch = None
@@ -223,11 +192,11 @@ class OpenAICompatible(OpenAIBackend):
         try:
             try:
                 async with asyncio.timeout(None) as scope:
-                    watch = Watch(pool.progress, interrupt)
+                    watch = Watch(pool.activity, interrupt)
                     response = await pool.next_session().post(
                         f"{self._endpoint}/{call.path}",
                         params=self._query,
-                        data=_Body(call.encoded()),
+                        data=Body(call.encoded()),
                         headers=call.headers,
                         allow_redirects=False,
                         proxy=self._proxy,
@@ -242,7 +211,7 @@ class OpenAICompatible(OpenAIBackend):
                 watch.allow(5)
                 raise await self._refusal(response, call)
             call.response_headers = response.headers
-            yield response.content, watch
+            yield response.content, watch, pool
         finally:
             if watch:
                 watch.stop()
@@ -260,14 +229,14 @@ class OpenAICompatible(OpenAIBackend):
                 asyncio.timeout(2),
                 session.get(url, allow_redirects=False, proxy=self._proxy) as response,
             ):
-                return await _read_up_to(response, 2**23)
+                return await read_up_to(response, 2**23)
         except (aiohttp.ClientError, OSError):
             return b""
         finally:
             await self._leave_pool()
 
-    async def _refusal(self, response: aiohttp.ClientResponse, call: Call) -> AsyncstopError:
-        body = await _read_up_to(response, 2**16)
+    async def _refusal(self, response: aiohttp.ClientResponse, call: HttpCall) -> AsyncstopError:
+        body = await read_up_to(response, 2**16)
         reason = response.headers.get("location", "").partition("?")[0] or body
         secrets = [*self._secrets, *header_secrets(call.headers)]
         error = status_error(response.status, reason, response.headers, secrets)
@@ -277,7 +246,7 @@ class OpenAICompatible(OpenAIBackend):
             return SetupError(f"{error} {NO_KEY_SENT}", status=response.status)
         return error
 
-    def _unanswered(self, error: Exception, pool: _Pool) -> AsyncstopError:
+    def _unanswered(self, error: Exception, pool: Pool) -> AsyncstopError:
         """The error for a request that got no response headers."""
         if isinstance(error, aiohttp.ClientResponseError):
             reason = f"it did not answer in HTTP ({quote(error.message, self._secrets)})"
@@ -287,61 +256,6 @@ class OpenAICompatible(OpenAIBackend):
             reason = quote(error, self._secrets)
         else:
             # Most often a pooled connection that the server had just closed, so retry at once.
-            pool.wary = _WARY_REQUESTS
+            pool.avoid_reuse()
             return TransientError(f"{self._endpoint} hung up without answering", retry_after=0)
         return self._unreachable(reason)
-
-
-class _Body(aiohttp.Payload):
-    """A request's body. A large one is written in slices, so that no trace holds a copy of it."""
-
-    _autoclose = True
-
-    def __init__(self, parts: tuple[memoryview, bytes]) -> None:
-        super().__init__(parts, content_type="application/json")
-        self._size = sum(map(len, parts))
-
-    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        return b"".join(self._value).decode(encoding, errors)
-
-    async def write(self, writer: AbstractStreamWriter) -> None:
-        rest, tail = self._value
-        while len(rest) > _SLICE:
-            await writer.write(rest[:_SLICE])
-            rest = rest[_SLICE:]
-        await writer.write(bytes(rest) + tail)
-
-
-def _headers(url: URL, key: str, api: str, given: Mapping[str, str]) -> dict[str, str]:
-    """The headers of every request."""
-    headers = {"content-type": "application/json", "accept-encoding": "identity"}
-    if api == "messages":
-        headers["anthropic-version"] = "2023-06-01"
-    if key:
-        headers |= {"x-api-key": key} if api == "messages" else {}
-        if provider_at(url.host or "") is not ANTHROPIC or api != "messages":
-            headers["authorization"] = f"Bearer {key}"
-    elif url.user or url.password:
-        pair = f"{url.user or ''}:{url.password or ''}".encode()
-        headers["authorization"] = f"Basic {base64.b64encode(pair).decode()}"
-    headers |= {name.lower(): value for name, value in given.items()}
-    for name, value in headers.items():
-        if not (isinstance(value, str) and value.isascii() and value.isprintable()):
-            what = "api_key" if name in ("authorization", "x-api-key") else f"The header {name!r}"
-            raise ValueError(f"{what} must be one line of ASCII text")
-    return headers
-
-
-async def _read_up_to(response: aiohttp.ClientResponse, size: int) -> bytes:
-    body = bytearray()
-    with suppress(aiohttp.ClientError, OSError, TraceError):
-        while len(body) < size and (data := await response.content.readany()):
-            body += data
-    return bytes(body)
-
-
-def _proxy_for(url: URL) -> str | None:
-    """The environment's proxy. aiohttp's `trust_env` would look it up again for every request."""
-    if url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host or ""):
-        return None
-    return urllib.request.getproxies().get(url.scheme)

@@ -17,7 +17,7 @@ _TEXT_FIELDS = ("messages", "prompt", "input", "instructions", "system")
 _PROMPT_FIELDS = ("model", *_TEXT_FIELDS, "tools")
 
 
-class Prompt:
+class SharedPrompt:
     """The large fields of a request, which are encoded once for all its traces."""
 
     def __init__(self, fields: Json) -> None:
@@ -32,11 +32,11 @@ class Prompt:
         return cache_key(self.fields)
 
     @cached_property
-    def marked(self) -> "Prompt | None":
+    def marked(self) -> "SharedPrompt | None":
         """This prompt with `cache_control` marks; None if the user has placed their own."""
         if "messages" not in self.fields or b'"cache_control":' in self.encoded:
             return None
-        return Prompt(with_cache_marks(self.fields))
+        return SharedPrompt(with_cache_marks(self.fields))
 
     @cached_property
     def words(self) -> int:
@@ -57,7 +57,7 @@ class Template:
     """
 
     api: Api
-    prompt: Prompt
+    prompt: SharedPrompt
     settings: Json
     defaults: Json
     headers: Mapping[str, str] = field(repr=False)
@@ -66,17 +66,19 @@ class Template:
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class HttpCall:
     """One HTTP request.
 
     Attributes:
+        may_lag: Whether its tokens may be read a little late, since no person is waiting on them.
         response_headers: Set by the transport, if it sees them.
     """
 
     path: str
-    prompt: Prompt
+    prompt: SharedPrompt
     settings: Json
     headers: dict[str, str] = field(repr=False)
+    may_lag: bool = False
     response_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def body(self) -> Json:
@@ -109,10 +111,10 @@ def clean_settings(settings: Mapping[str, Any]) -> Json:
     return kept
 
 
-def split_fields(body: Json, given: Mapping[str, Any]) -> tuple[Prompt, Json, Json]:
+def split_fields(body: Json, given: Mapping[str, Any]) -> tuple[SharedPrompt, Json, Json]:
     """A body as the `prompt`, `settings` and `defaults` of a `Template`."""
     settings = dict(body)
-    prompt = Prompt({name: settings.pop(name) for name in _PROMPT_FIELDS if name in settings})
+    prompt = SharedPrompt({name: settings.pop(name) for name in _PROMPT_FIELDS if name in settings})
     is_ours = given.get("temperature") is SingleTemperature.DEFAULT
     return prompt, settings, {"temperature": settings.pop("temperature")} if is_ours else {}
 

@@ -21,7 +21,7 @@ from asyncstop.backends._transport.providers import (
     Provider,
     provider_of,
 )
-from asyncstop.backends._transport.requests import Prompt
+from asyncstop.backends._transport.requests import SharedPrompt
 from asyncstop.errors import AsyncstopError, SetupError
 from asyncstop.sources import Profile
 
@@ -105,7 +105,7 @@ class Server:
             return max(stated)
         return asked // 2 if _TOO_MANY.search(words) else 1
 
-    async def check_prompt(self, prompt: Prompt, counted: int | None) -> None:
+    async def check_prompt(self, prompt: SharedPrompt, counted: int | None) -> None:
         """Raise if Ollama has cut `prompt` to fit its context, which it does without a word."""
         if self.provider is not OLLAMA or not counted:
             return

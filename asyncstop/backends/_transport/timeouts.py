@@ -8,7 +8,7 @@ from time import monotonic
 from asyncstop.errors import TraceError
 
 
-class Progress:
+class Activity:
     """When a backend's streams last gave a token, grouped by when they were sent.
 
     A server with few slots queues requests, so a trace's wait for its first token starts afresh
@@ -37,22 +37,22 @@ class Watch:
         since: When we began to wait for the server; infinite while it waits for us.
     """
 
-    def __init__(self, progress: Progress, interrupt: Callable[[TraceError], object]) -> None:
+    def __init__(self, activity: Activity, interrupt: Callable[[TraceError], object]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._progress = progress
-        self._limit = progress.first_token
+        self._activity = activity
+        self._limit = activity.first_token
         self._started = False
         self._timer: asyncio.TimerHandle | None = None
         self.interrupt = interrupt
         self.since = monotonic()
-        self._group = self.since // progress.first_token
-        progress.forget(self.since)
+        self._group = self.since // activity.first_token
+        activity.forget(self.since)
         self._arm(self.since + self._limit)
 
     def tokens_arrived(self) -> None:
-        self.since = self._progress.latest[self._group] = monotonic()
+        self.since = self._activity.latest[self._group] = monotonic()
         if not self._started:
-            self.allow(self._progress.idle)
+            self.allow(self._activity.idle)
 
     def allow(self, seconds: float) -> None:
         """From now on, allow `seconds` of silence."""
@@ -72,7 +72,7 @@ class Watch:
         now = monotonic()
         since = min(now, self.since)
         if not self._started:
-            since = max(since, self._progress.ahead_of(self._group))
+            since = max(since, self._activity.ahead_of(self._group))
         if since + self._limit > now:
             self._arm(since + self._limit)
         elif self._started:

@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncstop._wire.api import Json, token_limit
 from asyncstop._wire.chat.client import CHAT
-from asyncstop._wire.decoder import Decoder
+from asyncstop._wire.decoder import WireDecoder
 from asyncstop._wire.optional import names_field
 from asyncstop._wire.responses.client import RESPONSES
 from asyncstop.backends._transport.providers import (
@@ -15,7 +15,7 @@ from asyncstop.backends._transport.providers import (
     TRANSFORMERS,
     may_refuse_temperature,
 )
-from asyncstop.backends._transport.requests import Call, Template
+from asyncstop.backends._transport.requests import HttpCall, Template
 from asyncstop.backends._transport.server import Server
 from asyncstop.errors import AsyncstopError, LogprobsError, SetupError
 from asyncstop.sources import TraceRequest
@@ -29,7 +29,7 @@ _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
 _UNSUPPORTED = re.compile("support|deprecated|not (?:permitted|allowed)|unknown", re.IGNORECASE)
 
 
-class Exchange:
+class Negotiation:
     """Builds each attempt at one `TraceRequest`, and tells the `Server` what they showed."""
 
     def __init__(self, server: Server, template: Template, request: TraceRequest) -> None:
@@ -46,7 +46,7 @@ class Exchange:
         self._limit_field: str | None = None
         self._sent: Json = {}
 
-    def attempt(self) -> tuple[Call, Decoder[Any]]:
+    def attempt(self) -> tuple[HttpCall, WireDecoder[Any]]:
         """The next request to send, and the decoder for its response."""
         template, run_id = self._template, self._request.run_id
         self._sent = self._settings()
@@ -57,9 +57,11 @@ class Exchange:
         decoder = self._api.decoder(
             tools=bool(prompt.fields.get("tools")), n=settings.get("n", 1), secrets=template.secrets
         )
-        return Call(self._api.path, prompt, settings, headers | dict(template.headers)), decoder
+        headers |= template.headers
+        # A run's first trace may be its only one, and be shown as it comes.
+        return HttpCall(self._api.path, prompt, settings, headers, self._request.index > 0), decoder
 
-    def must_resend(self, call: Call, decoder: Decoder[Any]) -> bool:
+    def must_resend(self, call: HttpCall, decoder: WireDecoder[Any]) -> bool:
         """Whether the response's start shows a server that silently ignores what was sent."""
         if decoder.first_event is None:
             return False
@@ -95,7 +97,7 @@ class Exchange:
         elif not self._offer.withdraw(error):
             raise self._with_advice(error) from None
 
-    async def ended(self, decoder: Decoder[Any]) -> None:
+    async def ended(self, decoder: WireDecoder[Any]) -> None:
         """Learn from a response that has been read to its end, before its last chunks are made."""
         server, api = self._server, self._api
         replies = decoder.replies.values()
