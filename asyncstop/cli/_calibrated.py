@@ -4,6 +4,7 @@ import click
 import msgspec
 from click.core import ParameterSource
 
+from asyncstop import experiments
 from asyncstop.cli._text import printable
 from asyncstop.sources import describe
 from asyncstop.strategies import Endpoint, Strategy
@@ -21,11 +22,9 @@ def calibrated(path: str, endpoint: Endpoint, strategy: Strategy) -> Strategy:
     Raises:
         ValueError: The file is for another model or policy.
     """
-    from asyncstop.experiments._calibration.file import Calibration
-
     info = describe(endpoint.open().chat("?"))
     revision = (info.identity or {}).get("revision")
-    calibration = Calibration.load(path, model=info.model, revision=revision)
+    calibration = experiments.Calibration.load(path, model=info.model, revision=revision)
     speed = {"concurrency": strategy.concurrency, "schedule": strategy.schedule}
     source = click.get_current_context().get_parameter_source
     named = ParameterSource.COMMANDLINE in (source("strategy"), source("config"))

@@ -26,7 +26,11 @@ def _all(*decorators: _Decorator) -> _Decorator:
     return decorate
 
 
-_folders = click.argument("folders", metavar="DIR...", nargs=-1, required=True)
+_folders = _all(
+    click.argument("folders", metavar="DIR...", nargs=-1, required=True),
+    click.option("--extract", metavar="NAME", help="For a pool or a log: how answers are read."),
+    click.option("--questions", metavar="FILE", help="For a log with no gold answers: a data set."),
+)
 _formats = _all(
     click.option("--json", "form", flag_value="json", help="Print every figure as JSON."),
     click.option("--csv", "form", flag_value="csv", help="Print every figure as CSV."),
@@ -48,10 +52,10 @@ _comparing = _all(
 @_prices
 @_formats
 def evaluate(
-    folders: tuple[str, ...], prices: tuple[float, float] | None, form: str | None
+    folders: tuple[str, ...], prices: tuple[float, float] | None, form: str | None, **reading: Any
 ) -> None:
     """Show each condition's accuracy, coverage and cost."""
-    _print(evaluation(Study(folders), prices), form)
+    _print(evaluation(Study(folders, **reading), prices), form)
 
 
 @click.command()
@@ -64,9 +68,13 @@ def analyze(
     pairs: _Pairs,
     all_pairs: bool,
     form: str | None,
+    **reading: Any,
 ) -> None:
     """Test whether conditions differ. The baseline is the first, unless you name one."""
-    _print(comparison(Study(folders), baseline, _read_pairs(pairs, all_pairs), needed=True), form)
+    _print(
+        comparison(Study(folders, **reading), baseline, _read_pairs(pairs, all_pairs), needed=True),
+        form,
+    )
 
 
 @click.command()

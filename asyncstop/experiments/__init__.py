@@ -11,12 +11,17 @@ if TYPE_CHECKING:
     from asyncstop.experiments._calibration.calibrate import NoThreshold as NoThreshold
     from asyncstop.experiments._calibration.calibrate import calibrate as calibrate
     from asyncstop.experiments._calibration.file import Calibration as Calibration
+    from asyncstop.experiments._calibration.file import ScoreName as ScoreName
     from asyncstop.experiments._data.layout import Layout as Layout
     from asyncstop.experiments._data.loading import load_questions as load_questions
     from asyncstop.experiments._data.questions import Question as Question
     from asyncstop.experiments._replay.compare import replay as replay
     from asyncstop.experiments._replay.compare import sweep as sweep
     from asyncstop.experiments._replay.figure import plot_replay as plot_replay
+    from asyncstop.experiments._replay.summary import Cheapest as Cheapest
+    from asyncstop.experiments._replay.summary import Comparison as Comparison
+    from asyncstop.experiments._replay.summary import Estimate as Estimate
+    from asyncstop.experiments._replay.summary import Replay as Replay
     from asyncstop.experiments._reports.analysis import Contrast as Contrast
     from asyncstop.experiments._reports.analysis import analyze as analyze
     from asyncstop.experiments._reports.listing import RunSummary as RunSummary
@@ -38,9 +43,12 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "Calibration": "_calibration.file",
+    "Cheapest": "_replay.summary",
+    "Comparison": "_replay.summary",
     "Config": "_running.config",
     "Contrast": "_reports.analysis",
     "Layout": "_data.layout",
+    "Estimate": "_replay.summary",
     "Manifest": "_running.store",
     "Metrics": "_reports.metrics",
     "NoThreshold": "_calibration.calibrate",
@@ -50,6 +58,8 @@ _MODULES = {
     "Record": "_running.store",
     "Outcome": "_running.store",
     "RunSummary": "_reports.listing",
+    "Replay": "_replay.summary",
+    "ScoreName": "_calibration.file",
     "analyze": "_reports.analysis",
     "calibrate": "_calibration.calibrate",
     "catalogue": "_reports.listing",

@@ -7,6 +7,9 @@ from asyncstop.strategies._defaults import votes as votes
 from asyncstop.strategies._endpoint import Endpoint
 from asyncstop.strategies._names import NAMED as NAMED
 from asyncstop.strategies._rules import Rules, TurnRules
+from asyncstop.strategies._strategy import COSQ_FORMS as COSQ_FORMS
+from asyncstop.strategies._strategy import FIXED_RULES as FIXED_RULES
+from asyncstop.strategies._strategy import OF_THE_WHOLE_RUN as OF_THE_WHOLE_RUN
 from asyncstop.strategies._strategy import STRATEGIES, Strategy
 
 __all__ = ["STRATEGIES", "Endpoint", "Rules", "Strategy", "TurnRules"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from asyncstop.strategies._strategy import Strategy
+from asyncstop.strategies._strategy import OF_THE_WHOLE_RUN, Strategy
 
 DEFAULTS: Mapping[str, Any] = {
     "stop": "auto",
@@ -26,14 +26,12 @@ VERSION_1_DEFAULTS: Mapping[str, Any] = {
 }
 """What null means in a run folder or a calibration of format version 1."""
 
-_OF_THE_WHOLE_RUN = {"concurrency", "deadline", "token_budget"}
-
 
 def votes(strategy: Strategy) -> bool:
     """Whether `strategy` samples its answer under the rules of a vote."""
     if strategy.strategy in ("vote", "majority"):
         return True
-    has_rules = bool(strategy.arguments().keys() - _OF_THE_WHOLE_RUN)
+    has_rules = bool(strategy.arguments().keys() - set(OF_THE_WHOLE_RUN))
     return has_rules and "max_traces" in Strategy.fields_of(strategy.strategy)
 
 

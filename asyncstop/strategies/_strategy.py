@@ -27,12 +27,12 @@ STRATEGIES = {
     "binary-cosq": "ask only whether the model is certain of each need",
 }
 
-_FIXED: dict[str, dict[str, Any]] = {
+FIXED_RULES: dict[str, dict[str, Any]] = {
     "majority": {"stop": None},
     "cot": {"stop": None, "max_traces": 1},
     "direct": {"stop": None, "max_traces": 1},
 }
-_FORMS: dict[str, type[cosq.CoSQ]] = {
+COSQ_FORMS: dict[str, type[cosq.CoSQ]] = {
     "cot-abstain": cosq.AbstainingCoT,
     "grounded-cosq": cosq.GroundedCoSQ,
     "critical-cosq": cosq.CriticalCoSQ,
@@ -40,9 +40,9 @@ _FORMS: dict[str, type[cosq.CoSQ]] = {
     "graded-cosq": cosq.GradedCoSQ,
     "binary-cosq": cosq.BinaryCoSQ,
 }
-_GATE_FIELDS = frozenset().union(*(form.takes for form in _FORMS.values()))
+_GATE_FIELDS = frozenset().union(*(form.takes for form in COSQ_FORMS.values()))
 _OF_MANY_SAMPLES = frozenset({"preset", "stop", "vote", "max_traces", "schedule", "order"})
-_OF_THE_WHOLE_RUN = ("concurrency", "deadline", "token_budget")
+OF_THE_WHOLE_RUN = ("concurrency", "deadline", "token_budget")
 
 
 class Strategy(Rules, frozen=True, kw_only=True):
@@ -99,8 +99,8 @@ class Strategy(Rules, frozen=True, kw_only=True):
     def fields_of(cls, strategy: str) -> frozenset[str]:
         """The fields that have an effect under `strategy`."""
         fields = frozenset(cls.__struct_fields__) - _GATE_FIELDS
-        if strategy in _FORMS:
-            return fields | _FORMS[strategy].takes
+        if strategy in COSQ_FORMS:
+            return fields | COSQ_FORMS[strategy].takes
         if strategy in ("cot", "direct"):
             return fields - _OF_MANY_SAMPLES - {"concurrency"}
         return fields - {"preset", "stop"} if strategy == "majority" else fields
@@ -140,11 +140,11 @@ class Strategy(Rules, frozen=True, kw_only=True):
         Raises:
             ValueError: A setting is wrong.
         """
-        arguments = self.arguments() | _FIXED.get(self.strategy, {})
+        arguments = self.arguments() | FIXED_RULES.get(self.strategy, {})
         extract = self.extractor(options, question=question, model=model)
-        if form := _FORMS.get(self.strategy):
+        if form := COSQ_FORMS.get(self.strategy):
             own = {name: getattr(self, name) for name in form.takes}
-            own |= {name: arguments.pop(name, None) for name in _OF_THE_WHOLE_RUN}
+            own |= {name: arguments.pop(name, None) for name in OF_THE_WHOLE_RUN}
             return form(
                 model,
                 question,

@@ -22,7 +22,7 @@ from asyncstop._voting.settings import VoteSettings
 from asyncstop.experiments import Record
 from asyncstop.experiments._calibration.agreement import agreement_range
 from asyncstop.experiments._calibration.bound import choose_threshold
-from asyncstop.experiments._replay.pools import read_pool
+from asyncstop.experiments._replay.files import open_samples
 from asyncstop.records import as_data
 from asyncstop.testing import run_virtual
 
@@ -54,7 +54,8 @@ async def replay(question, dice):
 
 async def replay_pool(path, draws):
     dice = random.Random(0)
-    rows = [[await replay(q, dice) for _ in range(draws)] for q in read_pool(path)]
+    [file] = open_samples(path)
+    rows = [[await replay(q, dice) for _ in range(draws)] for q in file.questions()]
     answered, wrong, exact, bounded = np.moveaxis(np.array(rows), 2, 0)
     return answered.astype(bool), wrong.astype(bool), exact, bounded
 

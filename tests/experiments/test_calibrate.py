@@ -52,16 +52,16 @@ def settled(answer, ballots):
     ("right", "wrong", "threshold"),
     [
         ("1111", "3222222", 0.858),
-        (".111111", "3222222", None),  # The right answers might be 6 of 7 too.
+        (".111111", "3222222", None),  # The right answers might be 4 of 5, if it is lost.
         ("1111", ".222222", None),  # The wrong ones might be 4 of 4.
-        (".111111", "3322222222", 0.801),
+        (".111111", "333222222222", 0.751),
     ],
 )
 def test_a_plain_run_is_taken_at_its_worst(tmp_path, right, wrong, threshold):
     """A vote that did not wait for trace 0 is trusted only as far as any outcome of it allows."""
     votes = [settled("1", right)] * 70 + [settled("2", wrong)] * 30
     fields = {name: [vote[name] for vote in votes] for name in votes[0]}
-    stored(tmp_path, Strategy(), "+" * 70 + "-" * 30, decided=True, **fields)
+    stored(tmp_path, Strategy(stop="adaptive"), "+" * 70 + "-" * 30, decided=True, **fields)
     if threshold is None:
         with pytest.raises(NoThreshold, match="a run with --abstain agreement"):
             calibrate(tmp_path, alpha=0.1)
@@ -176,7 +176,7 @@ def test_cosq_threshold(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "format version 2"), ({"threshold": 7}, "threshold"), ({"x": 1}, "damaged")],
+    [({"version": 3}, "format version 3"), ({"threshold": 7}, "threshold"), ({"x": 1}, "damaged")],
 )
 def test_bad_file(tmp_path, change, message):
     """A newer or damaged file is refused."""

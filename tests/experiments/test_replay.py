@@ -1,20 +1,21 @@
-"""Replay: its accounts, the pools that it reads, and what it refuses."""
+"""Replay: its accounts, its figures, and what it refuses."""
 
-import gzip
 import json
-from pathlib import Path
+import random
+import shlex
 
+import anyio
 import pytest
-from click.testing import CliRunner
+from anyio.from_thread import start_blocking_portal
 
-from asyncstop import Controller, DeepConf, LogprobsError, SetupError
-from asyncstop.cli import main
+from asyncstop import ESC, AdaptiveConsistency, Controller, DeepConf, LogprobsError, SetupError
 from asyncstop.experiments import replay, sweep
-from asyncstop.experiments._replay.pools import pool_line, read_pool, unpack
+from asyncstop.experiments._replay.playback import Player
+from asyncstop.experiments._replay.pools import RecordedTrace, pool_line
+from asyncstop.experiments._replay.scored import ScoredTrace
 from asyncstop.rules import LeadBy
 from asyncstop.testing import Script, Scripted, run_virtual
-
-SAMPLE = Path(__file__).with_name("samples") / "pool-v1.jsonl"
+from tests.experiments.stored import command
 
 
 def write(path, *questions):
@@ -33,12 +34,14 @@ def record(path, scripts, **arguments):
 
 
 def test_costs_are_relative_to_the_whole_budget(tmp_path):
-    """Four of 40 equal traces are a tenth of the tokens, in one round or in four."""
+    """Four of 40 equal traces are a tenth of the tokens, in four rounds; three take one."""
     rows = {row.policy: row for row in replay([write(tmp_path / "p", [("1", 100)] * 40)])}
     figures = {name: (row.tokens.value, row.latency.value) for name, row in rows.items()}
     assert figures["all 40 at once"] == (1, 1)
     assert figures["one at a time"] == (0.1, 4)
-    assert figures["frugal"] == (0.1, 1)
+    assert figures["fixed vote of 12"] == (0.3, 1)
+    assert figures["frugal"] == (0.075, 1)
+    assert (rows["frugal"].output_tokens, rows["frugal"].saved.value) == (300, 3700)
     assert figures["ESC, window by window"] == (0.125, 1)
     assert {row.accuracy.value for row in rows.values()} == {1}
 
@@ -76,31 +79,146 @@ def test_what_was_never_recorded_is_refused(tmp_path):
         replay([pool], max_traces=3)
 
 
-def test_the_committed_sample_opens():
-    """Version 1 of the format."""
-    (question,) = read_pool(SAMPLE)
-    assert [(trace.answer, trace.status) for trace in question.traces] == [
-        ("1", "finished"),
-        (None, "truncated"),
-        ("2", "finished"),
-    ]
-    assert unpack(question.traces[0].confidences) == pytest.approx([9.3, 17.25], abs=1e-3)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"schedule": "frugal", "abstain": True},
+        {"stop": AdaptiveConsistency(), "concurrency": 6},
+        {"stop": ESC(3), "schedule": "eager"},
+        {"order": "finish"},
+        {"deadline": 9000.5},
+    ],
+)
+def test_the_heap_plays_as_the_event_loop_does(arguments):
+    """The same answer, traces launched, tokens and time as a `Controller` on a virtual clock."""
+    dice = random.Random(0)
+
+    async def live(answers, lengths):
+        spent = []
+
+        async def source(request):
+            start = anyio.current_time()
+            try:
+                await anyio.sleep(lengths[request.index])
+                yield answers[request.index]
+            finally:
+                spent.append(anyio.current_time() - start)
+
+        result = await Controller(source, extract=str, max_traces=20, **arguments).run()
+        return result.answer, len(result.traces), sum(spent), anyio.current_time()
+
+    with start_blocking_portal() as portal:
+        player = Player({"max_traces": 20, **arguments}, portal)
+        for _ in range(15):
+            answers = dice.choices("ABC", [5, 3, 1], k=20)
+            lengths = dice.sample(range(1000, 20_000), 20)
+            traces = [
+                ScoredTrace(RecordedTrace(answer), length, group=answer, answer=answer)
+                for answer, length in zip(answers, lengths, strict=True)
+            ]
+            run = player.play(traces)
+            played = run.result.answer, len(run.tokens), sum(run.tokens), run.seconds
+            assert played == run_virtual(live(answers, lengths))
 
 
-def test_pools_as_people_save_them(tmp_path):
-    """Gzipped, with a BOM, CRLF and empty lines; a bad line or a newer version is named."""
-    text = SAMPLE.read_text()
-    (saved := tmp_path / "p.jsonl.GZ").write_bytes(gzip.compress(f"\ufeff\r\n{text}\r\n".encode()))
-    assert list(read_pool(saved)) == list(read_pool(SAMPLE))
-    (bad := tmp_path / "bad").write_text(text + text.replace('"version":1', '"version":2'))
-    with pytest.raises(ValueError, match=r"line 2.*version"):
-        list(read_pool(bad))
+def test_a_policy_may_have_async_callbacks(tmp_path):
+    """Here they merge the wrong answer into the right one's tally."""
+
+    async def same(answer):
+        await anyio.lowlevel.checkpoint()
+        return 0
+
+    pool = write(tmp_path / "p", [("1", 5), ("2", 5)] * 10)
+    (row,) = replay(pool, {"merged": {"key": same, "schedule": "frugal"}}, baselines=False)
+    assert row.output_tokens == 15
+
+
+def contested(path, questions=40):
+    """A pool in which the right answer has 24 of each question's 40 traces."""
+    return write(path, *[[("1", 100)] * 24 + [("2", 100)] * 16] * questions)
+
+
+def test_a_policy_does_not_depend_on_its_neighbours(tmp_path):
+    """Not on a smaller or a larger budget beside it, nor on the baselines."""
+    pool = write(tmp_path / "p", *[[("1", n), ("1", 7), ("2", 9)] * 16 for n in range(1, 9)])
+    [alone] = replay(pool, {"it": {}}, baselines=False)
+    others = {"small": {"stop": None, "max_traces": 4}, "large": {"max_traces": 48}}
+    *_, small, _, among = replay(pool, others | {"it": {}})
+    assert among == alone
+    assert [small] == replay(pool, {"small": others["small"]}, baselines=False)
+
+
+def test_a_short_question_is_named_and_cuts_no_other(tmp_path):
+    """One with no traces at all counts as unanswered."""
+    rows = replay(write(tmp_path / "p", [("1", 5)] * 16, [("1", 5)] * 2, []), {})
+    assert (rows[0].policy, rows[0].output_tokens) == ("all 16 at once", (80 + 10) / 3)
+    assert rows[0].accuracy.value == 2 / 3
+    assert "question 1 has 2, 2 has 0" in rows.notes[0]
+
+
+def test_paired_differences(tmp_path):
+    """With the plain vote on the same traces, or with a policy."""
+    policies = {"all": {"stop": None}, "one": {"stop": None, "max_traces": 1}}
+    whole, one = replay(contested(tmp_path / "p"), policies, baselines=False)
+    assert (whole.lost.low, whole.lost.high) == (0, 0)
+    assert one.lost.value == pytest.approx(100 * (1 - one.accuracy.value))
+    assert 25 < one.lost.low < 40 < one.lost.high < 55
+    whole, _ = replay(tmp_path / "p", policies, baselines=False, against="one")
+    assert (whole.lost.value, whole.saved.value) == (-one.lost.value, -3900)
+
+
+def test_a_question_in_two_files_is_not_more_evidence(tmp_path):
+    """The interval stays as wide."""
+    pool = write(tmp_path / "p", *[[(str(n % 2), 5)] for n in range(30)])
+    [once], [twice] = (replay([pool] * n, {"it": {}}, baselines=False) for n in (1, 2))
+    assert (twice.runs, twice.accuracy) == (2 * once.runs, once.accuracy)
+
+
+def test_coverage_and_risk(tmp_path):
+    """Of four questions, two are right, one is wrong, and one has no two traces that agree."""
+    scattered = [(str(n), 5) for n in range(10, 20)]
+    pool = write(tmp_path / "p", [("1", 5)] * 10, [("1", 5)] * 10, [("2", 5)] * 10, scattered)
+    [row] = replay(pool, {"it": {"abstain": True}}, baselines=False)
+    assert (row.accuracy.value, row.coverage.value, row.risk.value) == (0.5, 0.75, 1 / 3)
+    assert "Risk" in command("replay", pool, "--abstain", "undecided", "--no-baselines").stdout
+    assert "Risk" not in command("replay", pool, "--no-baselines").stdout
+
+
+def test_the_cheapest_policy(tmp_path):
+    """It is the cheapest that keeps within the loss, and is judged on other questions."""
+    policies = {str(size): {"stop": None, "max_traces": size} for size in (1, 15, 40)}
+    rows = replay(contested(tmp_path / "p", 41), policies, baselines=False)
+    assert [rows.cheapest(loss).policy for loss in (0, 30, 60)] == ["40", "15", "1"]
+    found = rows.cheapest(30)
+    assert (found.within, found.chosen_on.runs, found.held_out.runs) == (True, 21 * 5, 20 * 5)
+    assert rows.cheapest(0, among=["1", "15"]) is None
+
+
+def test_a_choice_can_fail_on_the_held_out_half(tmp_path):
+    """One of two questions is easy. Where the choice is made on that one, the other shows it up."""
+    easy, hard = [("1", 5)] * 9, [("1", 5)] * 5 + [("2", 5)] * 4
+    one = {"one": {"stop": None, "max_traces": 1}}
+    pools = write(tmp_path / "a", easy, hard), write(tmp_path / "b", hard, easy)
+    found = [replay(pool, one, baselines=False, repeats=30).cheapest(1) for pool in pools]
+    assert {each and each.within for each in found} == {None, False}
+
+
+def test_the_cheapest_policy_is_printed_as_flags(tmp_path):
+    """They give that policy again."""
+    pool = write(tmp_path / "p", *[[("1", 100)] * 12] * 4)
+    flags = command("replay", pool, "--max-loss", 0.5).stdout.splitlines()[-2]
+    assert flags == "  --max-traces 1 --schedule frugal --stop none"
+    again = command("replay", pool, *shlex.split(flags), "--no-baselines", "--json")
+    assert json.loads(again.stdout)[0]["output_tokens"] == 100
 
 
 def test_sweep():
     """Over a rule's field or an argument."""
     swept = sweep({"lead": {"stop": LeadBy()}}, "stop.k", [1, 2])
     assert list(swept.values()) == [{"stop": LeadBy(1)}, {"stop": LeadBy(2)}]
+    [swept] = sweep({"default": {}}, "stop.threshold", [0.8]).values()
+    assert swept == {"stop": AdaptiveConsistency(0.8)}
     with pytest.raises(ValueError, match="cannot sweep"):
         sweep({"default": {}}, "prune.keep", [0.5])
 
@@ -109,20 +227,11 @@ def test_the_command(tmp_path):
     """It prints a row for each swept value, and saves the plot."""
     pool, plot = write(tmp_path / "p", [("1", 100)] * 10), tmp_path / "plot.svg"
     flags = ["--policy", "stop=lead schedule=frugal", "--sweep", "stop.k=1,2", "--plot", plot]
-    done = CliRunner().invoke(main, ["replay", str(pool), "--no-baselines", *map(str, flags)])
-    assert done.exit_code == 0, done.output
-    first, second = done.output.splitlines()[1:3]
+    first, second = command("replay", pool, *flags, "--no-baselines").stdout.splitlines()[2:4]
     assert ("k=1" in first, "10.0%" in first, "k=2" in second, "20.0%" in second) == (True,) * 4
     assert "stop.k=2" in plot.read_text()
-    done = CliRunner().invoke(main, ["replay", str(pool), "--sweep", "stop=esc,lead"])
-    assert "frugal, stop=esc" in done.output
-
-
-@pytest.mark.real
-def test_the_schedules_meet_their_targets_on_aime(data):
-    """900 runs on a virtual clock, so the figures are exact."""
-    frugal, balanced, eager = replay(sorted(data.glob("pools/*aime*")), baselines=False)
-    assert (frugal.runs, frugal.differ, balanced.differ, eager.differ) == (900, 0, 0, 0)
-    for row, tokens, latency in [(frugal, 0.333, 2.1), (balanced, 0.47, 0.85), (eager, 0.9, 0.55)]:
-        assert row.tokens.value <= tokens
-        assert row.latency.value <= latency
+    shown = command("replay", pool, "--sweep", "stop=esc,lead", "--plot", plot).stdout
+    assert "frugal, stop=esc" in shown
+    assert "fixed votes" in plot.read_text()
+    shown = command("replay", pool, "--sweep", "stop.threshold=0.8,0.9", "--json").stdout
+    assert [row["output_tokens"] for row in json.loads(shown)[-6:-4]] == [200, 300]

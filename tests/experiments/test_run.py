@@ -19,7 +19,8 @@ from asyncstop.experiments import (
     read_records,
     run,
 )
-from asyncstop.experiments._replay.pools import read_pool, unpack
+from asyncstop.experiments._replay.files import open_samples
+from asyncstop.experiments._replay.pools import unpack
 from asyncstop.experiments._running.store import read_config
 from asyncstop.strategies import Endpoint, Strategy
 from asyncstop.testing import LoopbackServer, MockModel, Reply, Script, Scripted, run_virtual
@@ -272,7 +273,7 @@ def test_record_then_replay(tmp_path):
     arguments = ["run", file, "--mock", "--record", "--max-traces", 12]
     invoke(*arguments, "--out", tmp_path / "whole")
     invoke(*arguments, "--stop", "lead:2", "--schedule", "eager", "--out", tmp_path / "part")
-    pool = list(read_pool(tmp_path / "whole/pool.jsonl"))
+    pool = list(open_samples(tmp_path / "whole")[0].questions())
     assert [len(question.traces) for question in pool] == [12] * 4
     assert all(len(unpack(t.confidences)) == t.tokens for q in pool for t in q.traces)
     assert invoke("replay", tmp_path / "whole", "--prune", "deepconf:warmup=3").exit_code == 0

@@ -1,79 +1,122 @@
 """The agreement that a stored vote would have had if it had waited for its traces in order.
 
-A vote with no `Abstain` ends once its answer is certain, so its tally depends on which traces were
-quick. A calibrated vote waits. Its answer is the same, and its agreement lies between the least and
-the most that the unfinished traces could have made it.
+A vote may end once its answer is certain, so its tally depends on which traces were quick. A
+calibrated vote waits. Its answer is the same, and its agreement lies between the least and the most
+that the unfinished traces could have made it. Where a vote can end is asked of the voting code.
 """
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 
 from asyncstop._values import freeze
+from asyncstop._voting.outlook import Endings
 from asyncstop._voting.settings import VoteSettings
 from asyncstop.experiments._running.store import Record, StoredTrace
 from asyncstop.results import Status
-from asyncstop.rules import Majority
-from asyncstop.rules.prospects import PENDING, Prospect, prospects
-from asyncstop.rules.stopping import Margin, Stop, as_stop
+from asyncstop.rules import Ballot
+from asyncstop.rules.prospects import DROPPED, LOST, PENDING, Column, NoKey, Prospect, prospects
 
 
-def may_settle_early(settings: VoteSettings) -> bool:
-    """Whether such a vote can end before an earlier trace has."""
-    return bool(settings.stop) and settings.abstain is None and isinstance(settings.vote, Majority)
-
-
-def left_a_gap(record: Record, settings: VoteSettings) -> bool:
-    """Whether this vote did, so that its stored scores are not those of launch order."""
-    if not may_settle_early(settings):
-        return False
-    column = _column(record, settings)
-    if PENDING not in column:
-        return False
-    return not record.decided or any(t.voted for t in record.traces[column.index(PENDING) :])
+def ended_in_order(record: Record, settings: VoteSettings) -> bool:
+    """Whether this vote surely ended where reading its traces one at a time would have."""
+    if not _endings(settings).may_settle or (record.version == 1 and settings.abstain):
+        return True
+    return _has_its_groups(record) and _left_open(record, settings) is None
 
 
 def agreement_range(record: Record, settings: VoteSettings) -> tuple[float, float]:
     """The least and the most that the launch-order agreement of an answered `record` can be."""
-    if settings.stop is None or not left_a_gap(record, settings):
-        return record.agreement, record.agreement
-    counted = Counter(freeze(trace.answer) for trace in record.traces if trace.voted)
-    if counted != {freeze(line.answer): line.votes for line in record.tally}:
-        return 0.0, 1.0  # Answers written differently shared a line, and keys are not stored.
-    stop, winner, column = as_stop(settings.stop), freeze(record.answer), _column(record, settings)
-    shares: list[float] = []
-    for here in prospects(column, column.index(PENDING)):
-        last = here.read == len(column)
-        if last or stop.could_pick(here):
-            shares += _shares(here, winner, None if last else stop)
-            if stop.must_hold(here):
-                break
-    return min(shares, default=0.0), max(shares, default=1.0)
+    if ended_in_order(record, settings):
+        return _with_lost_traces(record) if record.version == 1 else (record.agreement,) * 2
+    column = _left_open(record, settings) if _has_its_groups(record) else None
+    winner = next((_key(t) for t in _samples(record) if t.answer == record.answer), None)
+    if column is None or winner is None:
+        return 0.0, 1.0
+    shares = list(_final_shares(column, winner, _endings(settings)))
+    return min(shares), max(shares)
 
 
-def _column(record: Record, settings: VoteSettings) -> list[Hashable]:
-    return [*map(_vote, record.traces), *[PENDING] * (settings.max_traces - len(record.traces))]
+def lost_traces(record: Record) -> int:
+    """How many of its traces failed, were truncated or could not be read."""
+    return sum(_entry(trace) is LOST for trace in _samples(record))
 
 
-def _vote(trace: StoredTrace) -> Hashable:
-    if trace.voted:
-        return freeze(trace.answer)
-    unjudged = trace.status == Status.FINISHED and trace.answer is not None
-    return PENDING if unjudged or trace.status == Status.CANCELLED else None
+def _endings(settings: VoteSettings) -> Endings:
+    return Endings(settings.stop_rule, settings.abstain, settings.count().is_predictable)
 
 
-def _shares(here: Prospect, winner: Hashable, stop: Stop | None) -> list[float]:
-    """Shares that span those the winner could have, if the vote ended here."""
-    ours = here.column[: here.read].count(winner)
-    votes, pending = here.lead + here.rival + here.others, here.pending
-    most = (ours + pending) / (votes + pending)
-    if not isinstance(stop, Margin) or here.leader != winner:
-        return [most, ours / (votes + pending)]
-    # The rule must hold too. A vote against never helps it, so one such vote is the kindest case.
-    gains = range(pending + 1)
-    unopposed = [g for g in gains if stop.holds(ours + g, here.rival, here.others)]
-    opposed = [g for g in gains[:-1] if stop.holds(ours + g, here.rival or 1, here.others)]
-    return [
-        most,
-        *((ours + gain) / (votes + gain) for gain in unopposed[:1]),
-        *((ours + gain) / (votes + pending) for gain in opposed[:1]),
+def _left_open(record: Record, settings: VoteSettings) -> Column | None:
+    """What was known of the vote when it ended; None if the traces in order had ended it."""
+    traces, count = _samples(record), settings.count()
+    last_vote = max((place for place, trace in enumerate(traces) if trace.voted), default=0)
+    for place, entry in enumerate(map(_entry, traces)):
+        if entry is PENDING:
+            break
+        count.add(None if isinstance(entry, NoKey) else Ballot(place, entry), lost=entry is LOST)
+        if (place >= last_vote and count.verdict()) or place + 1 == settings.max_traces:
+            return None
+    counted = len(count.tally.slots)
+    # A wording that had not been counted yet might have been grouped otherwise in its turn.
+    known = [record.answer, *(trace.answer for trace in traces[:counted])]
+    later = [
+        PENDING if trace.voted and trace.answer not in known else _entry(trace)
+        for trace in traces[counted:]
     ]
+    return Column(count.tally, later)
+
+
+def _final_shares(column: Column, winner: Hashable, endings: Endings) -> Iterator[float]:
+    """Shares that span those which `winner` could have, wherever the vote could end."""
+    for here in prospects(column):
+        if endings.could_end(here):
+            votes = column.between(0, here.read).count(winner)
+            read = here.lead + here.rival + here.others + here.lost + here.pending
+            needed = _fewest_more_votes(here, endings) if here.leader == winner else 0
+            yield from ((votes + needed) / read, (votes + here.pending) / read)
+            if endings.must_end(here):
+                return
+
+
+def _fewest_more_votes(here: Prospect, endings: Endings) -> int:
+    """How many of the pending traces the leader has to win, for the vote to end here."""
+    for won in range(here.pending):
+        # The rest may be lost, or scatter, which can bring a vote's end nearer.
+        scattered = here._replace(pending=won, others=here.others + here.pending - won)
+        if endings.could_end(here._replace(pending=won)) or endings.could_end(scattered):
+            return won
+    return here.pending
+
+
+def _with_lost_traces(record: Record) -> tuple[float, float]:
+    """Version 1 left them out of `agreement`. Those after the last vote may not have been read."""
+    entries = list(map(_entry, _samples(record)))
+    voted = [place for place, entry in enumerate(entries) if not isinstance(entry, NoKey)]
+    if not voted:
+        return record.agreement, record.agreement
+    most, fewest = entries.count(LOST), entries[: voted[-1]].count(LOST)
+    low, high = (record.agreement * (len(voted) / (len(voted) + lost)) for lost in (most, fewest))
+    return low, high
+
+
+def _samples(record: Record) -> Sequence[StoredTrace]:
+    return [trace for trace in record.traces if trace.role != "judge"]
+
+
+def _has_its_groups(record: Record) -> bool:
+    """Whether the traces show the tally. Version 1 does not say which wordings shared a line."""
+    groups = Counter(_key(trace) for trace in record.traces if trace.voted)
+    return sorted(groups.values()) == sorted(line.votes for line in record.tally)
+
+
+def _key(trace: StoredTrace) -> Hashable:
+    return (freeze(trace.answer),) if trace.group is None else trace.group
+
+
+def _entry(trace: StoredTrace) -> Hashable:
+    """What a column has in this trace's place."""
+    if trace.voted:
+        return _key(trace)
+    uncounted = trace.status == Status.FINISHED and trace.answer is not None
+    if uncounted or trace.status == Status.CANCELLED:
+        return PENDING
+    return DROPPED if trace.status == Status.DROPPED else LOST

@@ -21,7 +21,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from asyncstop import _checks
 
@@ -92,7 +92,7 @@ def choose_threshold(
     steps = np.unique(scores)[::-1]
     answered = len(tested) - np.searchsorted(tested, steps)
     errors = len(faulty) - np.searchsorted(faulty, steps)
-    p_values = np.asarray(stats.binom.cdf(errors, answered, alpha))
+    p_values = np.asarray(scipy.stats.binom.cdf(errors, answered, alpha))
 
     tests: list[tuple[float, Bound]] = []
     shares = 0

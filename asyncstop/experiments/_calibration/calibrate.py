@@ -8,23 +8,23 @@ from os import PathLike
 from typing import Any, NamedTuple, get_args
 
 import msgspec
-from scipy import stats
+import scipy
 
 from asyncstop import _checks
 from asyncstop._voting.settings import VoteSettings
 from asyncstop.errors import AsyncstopError
 from asyncstop.experiments._calibration import policy
-from asyncstop.experiments._calibration.agreement import agreement_range, left_a_gap
+from asyncstop.experiments._calibration.agreement import (
+    agreement_range,
+    ended_in_order,
+    lost_traces,
+)
 from asyncstop.experiments._calibration.bound import Bound, choose_threshold, fewest_answers
 from asyncstop.experiments._calibration.file import Calibration, ScoreName
-from asyncstop.experiments._running.store import (
-    Manifest,
-    Record,
-    read_config,
-    read_manifest,
-    read_records,
-)
-from asyncstop.rules.stopping import as_stop
+from asyncstop.experiments._calibration.labelled import labelled_run
+from asyncstop.experiments._replay.scored import Questions
+from asyncstop.experiments._running.store import Record, StoredRun
+from asyncstop.results import Reason
 from asyncstop.strategies import Strategy
 
 
@@ -45,15 +45,22 @@ def calibrate(
     delta: float = 0.1,
     score: ScoreName | None = None,
     condition: str | None = None,
+    strategy: Strategy | None = None,
+    model: str | None = None,
+    questions: Questions | None = None,
 ) -> Calibration:
     """The lowest threshold whose error is at most `alpha`, with probability 1 - `delta`.
 
     Each question with a gold answer counts once: in its first repeat, and under one of its ids.
 
     Args:
-        folder: A finished run. Thresholds below its own are not tried.
+        folder: A finished run, or samples that `replay` can read. Thresholds below a run's own
+            are not tried.
         score: By default CoSQ's; else confidence, if the run's `abstain` reads it; else agreement.
         condition: Which one to calibrate, if the run has several.
+        strategy: For samples: the rules to vote under, and the prompt and sampling that made them.
+        model: For samples: the name by which their model will be asked. By default, the log's.
+        questions: For samples: a data set that has their gold answers.
 
     Raises:
         NoThreshold: None qualifies.
@@ -61,10 +68,11 @@ def calibrate(
     """
     _checks.within("alpha", alpha, "(0, 1)")
     _checks.within("delta", delta, "(0, 1)")
-    manifest = read_manifest(folder)
+    run = labelled_run(folder, score, strategy, model, questions)
+    manifest = run.manifest
     condition = _only(manifest.conditions) if condition is None else condition
     _checks.one_of("condition", condition, manifest.conditions)
-    strategy = msgspec.convert(read_config(folder)["conditions"][condition], Strategy)
+    strategy = run.conditions[condition]
     strategy = msgspec.structs.replace(strategy, sampling=policy.public(strategy.sampling))
     settings = policy.of_strategy(strategy)
     vote = policy.vote_settings(policy.vote_arguments(strategy))
@@ -73,20 +81,20 @@ def calibrate(
         strategy = msgspec.structs.replace(strategy, prune=None)
 
     # In order of a hash, so that neither the file's order nor the finish order picks the pilots.
-    found = sorted(_questions(folder, manifest, condition, score, vote), key=lambda pair: pair[:2])
-    questions = {digest: answer for digest, _, answer in found}
-    if not questions:
+    found = sorted(_questions(run, condition, score, vote), key=lambda pair: pair[:2])
+    distinct = {digest: answer for digest, _, answer in found}
+    if not distinct:
         raise ValueError("calibration needs gold answers, and this run's questions have none")
-    answers = [answer for answer in questions.values() if answer]
-    floor = _floor(score, settings)
+    answers = [answer for answer in distinct.values() if answer]
+    floor = policy.floor_of(score, settings)
     # Where a score is only bounded, assume the worst: that can only raise each p-value.
     scores = [answer.high if answer.wrong else answer.low for answer in answers]
     wrong = [answer.wrong for answer in answers]
     bound = choose_threshold(scores, wrong, alpha=alpha, delta=delta, floor=floor)
     bounded = sum(answer.low < answer.high for answer in answers)
     if bound is None or not bound.passed:
-        why = _why_not(bound, len(answers), len(questions), alpha, delta)
-        raise NoThreshold(" ".join([why, *advice(score, settings, bounded)]))
+        why = _why_not(bound, len(answers), len(distinct), alpha, delta)
+        raise NoThreshold(" ".join([why, *policy.advice(score, settings, bounded)]))
     return Calibration(
         score=score,
         threshold=bound.threshold,
@@ -96,24 +104,12 @@ def calibrate(
         revision=manifest.revision,
         policy=strategy,
         data=manifest.data,
-        questions=len(questions),
-        coverage=sum(answer.low >= bound.threshold for answer in answers) / len(questions),
+        questions=len(distinct),
+        coverage=sum(answer.low >= bound.threshold for answer in answers) / len(distinct),
         answered=bound.answered,
         errors=bound.errors,
         bounded=bounded,
     )
-
-
-def advice(score: ScoreName, settings: Mapping[str, Any], bounded: int) -> Iterator[str]:
-    """How another run could give a threshold with more coverage."""
-    flag = "--threshold 0" if score == "cosq" else f"--abstain {score}"
-    if floor := _floor(score, settings):
-        yield f"The run withheld answers below {floor:g}; one with {flag} lets lower ones be tried."
-    if bounded:
-        yield (
-            f"{bounded:,} votes ended before all their earlier traces had, so their scores were "
-            f"taken at their worst; a run with {flag} has exact ones, and often gains coverage."
-        )
 
 
 def _only(conditions: Sequence[str]) -> str:
@@ -133,7 +129,7 @@ def _checked_score(
             f"a run that {timed[0]} can cut short has scores that depend on the server's speed: "
             f"run again without --{timed[0].replace('_', '-')}"
         )
-    if vote.order == "finish" or (vote.stop and as_stop(vote.stop).races):
+    if vote.by_finish:
         raise ValueError(
             "votes counted as they finish have scores that depend on the server's speed: "
             "run again without --order finish and --stop first"
@@ -160,36 +156,27 @@ def _checked_score(
     return score
 
 
-def _floor(score: ScoreName, settings: Mapping[str, Any]) -> float:
-    """The run's own threshold, below which it has no answers."""
-    if score == "cosq":
-        return float(settings["threshold"])
-    return float(getattr(settings["abstain"], f"min_{score}") or 0.0)
-
-
 def _questions(
-    folder: str | PathLike[str],
-    manifest: Manifest,
-    condition: str,
-    score: ScoreName,
-    vote: VoteSettings,
+    run: StoredRun, condition: str, score: ScoreName, vote: VoteSettings
 ) -> Iterator[tuple[bytes, str, _Answer | None]]:
     """Each labelled question's digest and id, and its answer if it gave one."""
     finished = failed = 0
-    for record in read_records(folder):
+    for record in run.records():
         if record.condition == condition and record.repeat == 0:
             failed += record.outcome == "failed"
             finished += record.outcome != "failed"
             if record.gold:
-                text = json.dumps([record.question, sorted(record.options)])
+                text = json.dumps(
+                    [record.question or record.id, sorted(record.options), *record.history]
+                )
                 yield (
                     hashlib.sha256(text.encode()).digest(),
                     record.id,
                     _answer(record, score, vote),
                 )
-    if finished < manifest.questions:
+    if finished < (planned := run.manifest.questions):
         raise ValueError(
-            f"only {finished:,} of the run's {manifest.questions:,} questions have finished "
+            f"only {finished:,} of the run's {planned:,} questions have finished "
             f"({failed:,} failed), and the rest may be the hard ones: give the same run command "
             "again to complete it"
         )
@@ -199,20 +186,26 @@ def _answer(record: Record, score: ScoreName, vote: VoteSettings) -> _Answer | N
     if record.outcome not in ("correct", "wrong"):
         return None
     wrong = record.outcome == "wrong"
+    if not wrong and _might_be_withheld(record, vote):
+        return None
     if score == "agreement":
         return _Answer(*agreement_range(record, vote), wrong)
     if score == "confidence":
         value = record.confidence or 0.0
-        return (
-            _Answer(0.0, math.inf, wrong)
-            if left_a_gap(record, vote)
-            else _Answer(value, value, wrong)
-        )
+        low, high = (value, value) if ended_in_order(record, vote) else (0.0, math.inf)
+        return _Answer(low, high, wrong)
     if record.score is None:
         raise ValueError(
             "this run passed its gate before every need was scored: run again with --run-everything"
         )
     return _Answer(record.score, record.score, wrong)
+
+
+def _might_be_withheld(record: Record, vote: VoteSettings) -> bool:
+    """Whether a calibrated vote might abstain at any threshold, although this one answered."""
+    if record.version == 1 and record.tally and vote.abstain and vote.abstain.undecided:
+        return lost_traces(record) > record.tally[0].votes  # Version 1 called that decided.
+    return record.reason == Reason.COPIES
 
 
 def _why_not(bound: Bound | None, answers: int, questions: int, alpha: float, delta: float) -> str:
@@ -224,7 +217,8 @@ def _why_not(bound: Bound | None, answers: int, questions: int, alpha: float, de
             "Run more questions, or raise alpha."
         )
     errors, answered = bound.errors, bound.answered
-    limit = stats.beta.isf(bound.level, errors + 1, answered - errors) if errors < answered else 1.0
+    right = answered - errors
+    limit = scipy.stats.beta.isf(bound.level, errors + 1, right) if right else 1.0
     cure = "More questions may show it." if errors < alpha * answered else "Raise alpha."
     return (
         f"{opening} The nearest was {bound.threshold:g}, where {errors:,} of {answered:,} tested "

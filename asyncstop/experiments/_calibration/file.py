@@ -13,11 +13,11 @@ from asyncstop.cosq import CoSQ
 from asyncstop.experiments._calibration import policy
 from asyncstop.experiments._running.store import decode
 from asyncstop.rules import Abstain
-from asyncstop.strategies import Strategy
+from asyncstop.strategies import VERSION_1_DEFAULTS, Strategy, resolved
 
 ScoreName: TypeAlias = Literal["agreement", "confidence", "cosq"]
 
-VERSION = 1
+VERSION = 2
 _MOST_BYTES = 16 * 2**20
 
 
@@ -29,7 +29,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     Attributes:
         score: What is compared with `threshold`; an answer that reaches it is given.
         revision: The model's commit, if it is the embedded one.
-        policy: The strategy of the run that it was made from.
+        policy: The strategy of the run that it was made from, with its defaults written out.
         questions: How many independent labelled questions that had.
         coverage: The share of them that are surely answered at `threshold`.
         answered: How many of the tested answers reach it, of which `errors` are wrong.
@@ -69,6 +69,10 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         if len(data) > _MOST_BYTES:
             raise ValueError(f"{path} is not a calibration: it is over {_MOST_BYTES:,} bytes")
         calibration = decode(data, cls, str(path), VERSION)
+        if calibration.version == 1:
+            # Its threshold stands: counting lost traces only ever lowers an agreement.
+            written_out = resolved(calibration.policy, VERSION_1_DEFAULTS)
+            calibration = msgspec.structs.replace(calibration, policy=written_out)
         made = {"model": calibration.model, "revision": revision and calibration.revision}
         here = {"model": model, "revision": calibration.revision and revision}
         _require_same("model", made, here)
@@ -82,7 +86,8 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         """The calibrated policy, threshold included: call its `prepare` with each question.
 
         Args:
-            given: The strategy that you mean to use, which may differ only in speed.
+            given: The strategy that you mean to use, which may differ only in speed. If it names
+                no stop rule, it takes the calibrated one.
 
         Raises:
             ValueError: It differs in more.
@@ -93,6 +98,8 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         if "temperature" in calibrated.sampling:  # It is part of what the threshold was fitted to.
             sampling = {"temperature": calibrated.sampling["temperature"]} | given.sampling
             given = msgspec.structs.replace(given, sampling=sampling)
+        if self.policy.stop is not None:
+            given = resolved(given, {"stop": self.policy.stop})
         if (here := policy.of_strategy(given)) != policy.of_strategy(calibrated):
             _require_same("policy", policy.of_strategy(self.policy), here)
         return self._with_threshold(given)
@@ -118,6 +125,11 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         """
         self._require(policy.of_cosq(form, arguments), but="threshold")
         return self.threshold
+
+    def advice(self) -> list[str]:
+        """Sentences on how another run could give a threshold with more coverage."""
+        settings = policy.of_strategy(self.policy)
+        return list(policy.advice(self.score, settings, self.bounded)) if self.coverage < 1 else []
 
     def _require(self, here: dict[str, Any], *, but: str) -> None:
         made = policy.of_strategy(self.policy)

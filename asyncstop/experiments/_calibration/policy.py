@@ -5,7 +5,7 @@ they were spelt and however many streams they may open.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -13,8 +13,7 @@ from asyncstop._voting.settings import VoteSettings
 from asyncstop.cosq import CoSQ
 from asyncstop.experiments._running.manifest import without_secrets
 from asyncstop.rules import Abstain, DeepConf
-from asyncstop.strategies import Strategy
-from asyncstop.strategies._strategy import _FIXED, _FORMS, _OF_THE_WHOLE_RUN
+from asyncstop.strategies import COSQ_FORMS, FIXED_RULES, OF_THE_WHOLE_RUN, Strategy
 
 _OF_A_VOTE = ("stop", "prune", "vote", "abstain", "max_traces", "order")
 _LIMITS = ("deadline", "token_budget")
@@ -23,9 +22,9 @@ _LIMITS = ("deadline", "token_budget")
 def of_strategy(strategy: Strategy) -> dict[str, Any]:
     """The settings of a whole strategy."""
     arguments = vote_arguments(strategy)
-    if form := _FORMS.get(strategy.strategy):
+    if form := COSQ_FORMS.get(strategy.strategy):
         own = {name: getattr(strategy, name) for name in form.takes}
-        own |= {name: arguments.pop(name, None) for name in _OF_THE_WHOLE_RUN}
+        own |= {name: arguments.pop(name, None) for name in OF_THE_WHOLE_RUN}
         settings = of_cosq(form, own | {"voting": arguments or None})
     else:
         settings = of_vote(arguments) | {"strategy": strategy.strategy}
@@ -51,7 +50,7 @@ def public(sampling: Mapping[str, Any]) -> dict[str, Any]:
 
 def vote_arguments(strategy: Strategy) -> dict[str, Any]:
     """`Controller`'s arguments under `strategy`."""
-    return strategy.arguments() | _FIXED.get(strategy.strategy, {})
+    return strategy.arguments() | FIXED_RULES.get(strategy.strategy, {})
 
 
 def vote_settings(arguments: Mapping[str, Any]) -> VoteSettings:
@@ -77,7 +76,7 @@ def of_cosq(form: type[CoSQ], arguments: Mapping[str, Any]) -> dict[str, Any]:
     configured = form._configure(**{name: v for name, v in given.items() if v is not False})
     voting = arguments.get("voting")
     return {
-        "strategy": next(name for name, known in _FORMS.items() if known is form),
+        "strategy": next(name for name, known in COSQ_FORMS.items() if known is form),
         **of_vote({"stop": None, "max_traces": 1} if voting is None else voting),
         **{name: arguments.get(name) for name in _LIMITS},
         **(asdict(configured.gate) | {"evidence": configured.evidence} if configured else {}),
@@ -93,3 +92,22 @@ def differences(calibrated: Mapping[str, Any], here: Mapping[str, Any]) -> list[
         f"{name} was {calibrated.get(name)!r:.200} and here is {here.get(name)!r:.200}"
         for name in (["strategy"] if "strategy" in names else names)
     ]
+
+
+def floor_of(score: str, settings: Mapping[str, Any]) -> float:
+    """The run's own threshold, below which it has no answers."""
+    if score == "cosq":
+        return float(settings["threshold"])
+    return float(getattr(settings["abstain"], f"min_{score}") or 0.0)
+
+
+def advice(score: str, settings: Mapping[str, Any], bounded: int) -> Iterator[str]:
+    """How another run could give a threshold with more coverage."""
+    flag = "--threshold 0" if score == "cosq" else f"--abstain {score}"
+    if floor := floor_of(score, settings):
+        yield f"The run withheld answers below {floor:g}; one with {flag} lets lower ones be tried."
+    if bounded:
+        yield (
+            f"{bounded:,} votes ended before all their earlier traces had, so their scores were "
+            f"taken at their worst; a run with {flag} has exact ones, and often gains coverage."
+        )

@@ -1,16 +1,60 @@
-"""Other libraries' policies, simulated on our controller, and the one-at-a-time reference."""
+"""What a user would do instead: fixed votes, and other libraries' policies on our voting code."""
 
+import re
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
-from asyncstop.rules import ESC, Ballot, Majority, Stop, Tally
+from asyncstop.rules import ESC, AdaptiveConsistency, Ballot, Stop, Tally
 from asyncstop.rules.prospects import ANYONE, Prospect
 
+Arguments: TypeAlias = Mapping[str, Any]
+"""Keyword arguments for `Controller`."""
 
-def count(ballots: Sequence[Ballot]) -> Mapping[Hashable, float]:
-    """A majority vote that the controller does not know to be one."""
-    return Majority()(ballots)
+FIXED_VOTES = (8, 12, 16, 24)
+_TIMING = frozenset({"schedule", "order", "deadline", "token_budget"})
+
+
+def baseline_policies(budget: int) -> dict[str, Arguments]:
+    """The baselines by name. Other libraries stop by `AdaptiveConsistency` or by `ESC`."""
+    at_once = min(32, budget)
+    adaptive = {"stop": AdaptiveConsistency(), "vote": _count}
+    return {
+        f"all {budget} at once": {"stop": None},
+        **{
+            f"fixed vote of {size}": {"stop": None, "max_traces": size}
+            for size in FIXED_VOTES
+            if size < budget
+        },
+        "one at a time": adaptive | {"concurrency": 1},
+        "ESC, window by window": {
+            "stop": _WholeWindows(ESC()),
+            "vote": _count,
+            "schedule": "frugal",
+        },
+        f"{at_once} at once, as they finish": adaptive
+        | {"order": "finish", "schedule": "eager", "concurrency": at_once},
+    }
+
+
+def fixed_size(name: str) -> int | None:
+    """The number of traces in the baseline of this name, if it is a fixed vote."""
+    match = re.fullmatch(r"all (\d+) at once|fixed vote of (\d+)", name)
+    return int(match[1] or match[2]) if match else None
+
+
+def sequential(arguments: Arguments) -> Arguments:
+    """The same rules, reading one trace at a time with nothing cut short."""
+    if arguments.keys() == {"stop", "max_traces"} and arguments["stop"] is None:
+        return arguments  # A fixed vote reads every trace as it is.
+    kept = {name: value for name, value in arguments.items() if name not in _TIMING}
+    return kept | {"concurrency": 1}
+
+
+def _count(ballots: Sequence[Ballot]) -> Mapping[Hashable, float]:
+    """A majority vote that the run does not know for one, so it never stops before its rule."""
+    return Counter(ballot.key for ballot in ballots)
 
 
 @dataclass(frozen=True)
@@ -27,36 +71,3 @@ class _WholeWindows(Stop):
 
     def could_pick(self, prospect: Prospect) -> set[Hashable]:
         return set() if prospect.read % self.rule.window else {ANYONE}
-
-
-def baselines(budget: int) -> dict[str, dict[str, Any]]:
-    """`Controller` arguments by name.
-
-    They vote by `count`, which the controller does not know to be a majority, so that it never
-    stops before the rule does.
-    """
-    at_once = min(32, budget)
-    return {
-        f"all {budget} at once": {"stop": None},
-        "one at a time": {"vote": count, "concurrency": 1},
-        "ESC, window by window": {
-            "stop": _WholeWindows(ESC()),
-            "vote": count,
-            "schedule": "frugal",
-        },
-        f"{at_once} at once, as they finish": {
-            "vote": count,
-            "order": "finish",
-            "schedule": "eager",
-            "concurrency": at_once,
-        },
-    }
-
-
-def sequential(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The same rules, reading one trace at a time with nothing cut short."""
-    timing = {"schedule", "order", "deadline", "token_budget"}
-    kept = {name: value for name, value in arguments.items() if name not in timing}
-    if isinstance(kept.get("vote", Majority()), Majority):
-        kept["vote"] = count
-    return kept | {"concurrency": 1}

@@ -1,112 +1,115 @@
-"""Compare policies on recorded pools, with no model call."""
+"""Compare policies on recorded samples, with no model call."""
 
 import os
 import random
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass, replace
-from pathlib import Path
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from asyncstop import _checks
-from asyncstop._engine.virtual_time import run_virtual
 from asyncstop._voting.settings import VoteSettings
 from asyncstop.errors import SetupError
-from asyncstop.experiments._replay import baselines as _baselines
-from asyncstop.experiments._replay.playback import Played, Tape, play
-from asyncstop.experiments._replay.pools import read_pool
-from asyncstop.experiments._running.store import POOL
-
-Arguments = Mapping[str, Any]
-Paths = Iterable[str | os.PathLike[str]]
-
-_RESAMPLES = 2000
-
-
-@dataclass(frozen=True, slots=True)
-class Estimate:
-    """A figure, and its 95% interval from resampling the questions."""
-
-    value: float
-    low: float
-    high: float
-
-
-@dataclass(frozen=True, slots=True)
-class Comparison:
-    """How one policy did over all runs.
-
-    Attributes:
-        accuracy: The share of runs with the gold answer; None if the pools have none.
-        tokens: Tokens generated, relative to the whole budget.
-        latency: Time taken, relative to launching the whole budget at once and waiting for it.
-        differ: How many runs gave another answer than the same rules read one trace at a time.
-    """
-
-    policy: str
-    runs: int
-    accuracy: Estimate | None
-    tokens: Estimate
-    latency: Estimate
-    differ: int
+from asyncstop.experiments._replay.baselines import Arguments, baseline_policies, sequential
+from asyncstop.experiments._replay.notes import Notes
+from asyncstop.experiments._replay.playback import Played, Player
+from asyncstop.experiments._replay.scored import (
+    Extractor,
+    PathLike,
+    Questions,
+    Samples,
+    ScoredTrace,
+)
+from asyncstop.experiments._replay.summary import Replay, Sums
+from asyncstop.rules import AdaptiveConsistency
 
 
 def replay(
-    pools: Paths,
+    pools: PathLike | Iterable[PathLike],
     policies: Mapping[str, Arguments] | None = None,
     *,
     max_traces: int | None = None,
     repeats: int = 5,
     seed: int = 0,
     baselines: bool = True,
-) -> list[Comparison]:
-    """Play pools through the real `Controller` on a virtual clock, every stream at one speed.
+    against: str | None = None,
+    extract: str | Extractor | None = None,
+    questions: Questions | None = None,
+) -> Replay:
+    """Play recorded samples through the real voting code, every stream at one speed.
 
-    This models a server with spare capacity. It blocks, and runs its own event loop.
+    This models a server with spare capacity. Each run shuffles a question's traces, and every
+    policy reads them in that order, so no policy's figures depend on the others. It blocks.
 
     Args:
-        pools: Pool files, or the folders of recorded runs.
+        pools: Pool files, recorded runs, or the logs of lm-eval, Inspect or a batch runner.
         policies: `Controller` arguments by name. By default, the three schedules.
-        max_traces: How many of a question's traces each run draws, without replacement. By
-            default 40, or all that a question has if that is fewer.
+        max_traces: The budget of the plain vote that the figures are relative to, and of each
+            policy that sets none. By default 40, or the most that any question has if that is
+            fewer. A question with too few traces votes on those it has.
         repeats: Runs for each question.
-        baselines: Whether to add other libraries' policies.
+        baselines: Whether to add fixed votes and other libraries' policies.
+        against: The policy to pair the others with. By default, the plain vote.
+        extract: An extractor or its name, to read, group and score the replies. By default it
+            is chosen as for a data set run.
+        questions: A data set or its path, for samples that have no gold answers of their own.
 
     Raises:
         SetupError: A policy needs confidences, or a part of a trace, that was not recorded.
-        ValueError: A pool is malformed, empty or has too few traces.
+        ValueError: A file is malformed or empty, or no question has enough traces for a budget.
     """
     _checks.whole("repeats", repeats)
-    pools = [pools] if isinstance(pools, str | os.PathLike) else list(pools)
-    paths = [Path(pool, POOL) if Path(pool).is_dir() else Path(pool) for pool in pools]
+    samples = Samples(
+        [pools] if isinstance(pools, str | os.PathLike) else pools, extract, questions
+    )
+    budget = samples.budget if max_traces is None else max_traces
     if policies is None:
         policies = {name: {"schedule": name} for name in ("frugal", "balanced", "eager")}
-    fewest = min((len(q.traces) for path in paths for q in read_pool(path)), default=0)
-    if not fewest:
-        raise ValueError("a pool must have at least one question, and a trace for every question")
-    asked = [
-        arguments["max_traces"] for arguments in policies.values() if "max_traces" in arguments
-    ]
-    budget = max_traces or max(asked, default=min(VoteSettings.max_traces, fewest))
-    _checks.whole("max_traces, within the traces recorded for each question,", budget, 1, fewest)
-    if max(asked, default=0) > budget:
-        raise ValueError(f"a policy asks for {max(asked)} traces, and runs draw only {budget}")
-    named = {**(_baselines.baselines(budget) if baselines else {}), **policies}
-    named = {name: {"max_traces": budget, **arguments} for name, arguments in named.items()}
-    sums = run_virtual(_measure(paths, named, budget, repeats, random.Random(seed)))
-    return [_summarise(name, sums[:, column], repeats) for column, name in enumerate(named)]
+    largest = budget
+    for asked in (budget, *(each.get("max_traces", budget) for each in policies.values())):
+        _checks.whole("max_traces, within the traces recorded,", asked, 1, samples.longest)
+        largest = max(largest, asked)
+    named = {**(baseline_policies(budget) if baselines else {}), **policies}
+    if against is not None:
+        _checks.one_of("against", against, named)
+
+    notes = Notes(samples, largest)
+    sums: dict[Hashable, Any] = {}
+    with start_blocking_portal() as portal:
+        contest = _Contest(named, budget, portal)
+        for number, (_, question) in enumerate(samples.scored(portal)):
+            notes.add(question)
+            dice = random.Random(f"{seed} {number}")
+            try:
+                runs = [
+                    list(contest.play(question.shuffled(dice), question.labelled))
+                    for _ in range(repeats)
+                ]
+            except SetupError as error:
+                raise type(error)(f"on question {question.id}, {error}") from None
+            # A question that is in several files is still one piece of evidence.
+            same = question.text or question.id, repr(question.gold), question.options
+            sums[same] = sums.get(same, 0) + np.sum(runs, axis=0, dtype=float)
+    return Replay(list(named), np.array(list(sums.values())), budget, against, list(notes))
 
 
 def sweep(
     policies: Mapping[str, Arguments], parameter: str, values: Sequence[Any]
 ) -> dict[str, Arguments]:
-    """Each policy at each value of `parameter`, such as ``concurrency`` or ``stop.threshold``."""
+    """Each policy at each value of `parameter`, such as ``concurrency`` or ``stop.threshold``.
+
+    Where a policy names no stop rule, ``stop.threshold`` is that of `AdaptiveConsistency`.
+    """
     argument, _, field = parameter.partition(".")
+    default = getattr(VoteSettings(), argument, None)
     swept: dict[str, Arguments] = {}
     for name, arguments in policies.items():
-        rule = arguments.get(argument, getattr(VoteSettings(), argument, None))
+        rule = arguments.get(
+            argument, AdaptiveConsistency() if parameter == "stop.threshold" else default
+        )
         if field and not (is_dataclass(rule) and hasattr(rule, field)):
             raise ValueError(f"cannot sweep {parameter}: {name} has {argument}={rule!r}")
         for value in values:
@@ -115,51 +118,57 @@ def sweep(
     return swept
 
 
-async def _measure(
-    paths: Sequence[Path],
-    policies: Mapping[str, Arguments],
-    budget: int,
-    repeats: int,
-    dice: random.Random,
-) -> NDArray[np.float64]:
-    """For each question and policy, the sums over repeats that `_summarise` reads."""
-    references = [_baselines.sequential(arguments) for arguments in policies.values()]
-    rows = []
-    for question in (question for path in paths for question in read_pool(path)):
-        tapes = [Tape(trace, question.gold) for trace in question.traces]
-        labelled = any(tape.correct is not None for tape in tapes)
-        row = np.zeros((len(policies), 7))
-        for _ in range(repeats):
-            drawn = dice.sample(tapes, budget)
-            lengths = [tape.trace.tokens for tape in drawn]
-            known: dict[int, Played] = {}  # Policies that differ only in timing share a reference.
-            for column, (name, arguments) in enumerate(policies.items()):
-                twin = references.index(references[column])
-                try:
-                    if twin not in known:
-                        known[twin] = await play(drawn, references[twin])
-                    same = arguments == references[twin]
-                    run = known[twin] if same else await play(drawn, arguments)
-                except SetupError as error:
-                    raise type(error)(f"cannot replay {name!r} on {question.id}: {error}") from None
-                ours, theirs = (each.winner and each.winner.key for each in (run, known[twin]))
-                right = bool(run.winner and run.winner.correct)
-                costs = run.tokens, sum(lengths), run.seconds, max(lengths)
-                row[column] += (right, labelled, *costs, ours != theirs)
-        rows.append(row)
-    return np.array(rows)
+class _Contest:
+    """The policies, each with its one-at-a-time reference. Equal ones are played only once."""
+
+    def __init__(self, policies: Mapping[str, Arguments], budget: int, portal: BlockingPortal):
+        self._budget = budget
+        self._players: dict[str, tuple[Player, Player]] = {}
+        made: list[tuple[Arguments, Player]] = []
+
+        def player(arguments: Arguments) -> Player:
+            found = next((player for known, player in made if known == arguments), None)
+            if found is None:
+                made.append((arguments, found := Player(arguments, portal)))
+            return found
+
+        for name, given in policies.items():
+            arguments = {"max_traces": budget, **given}
+            self._players[name] = player(arguments), player(sequential(arguments))
+
+    def play(self, traces: Sequence[ScoredTrace], labelled: bool) -> Iterator[Sums]:
+        """One run of each policy on `traces`, and last the plain vote of the whole budget."""
+        played: dict[Player, Played] = {}
+        for name, (player, reference) in self._players.items():
+            try:
+                played |= {p: p.play(traces) for p in {player, reference} if p not in played}
+            except SetupError as error:
+                raise type(error)(f"cannot replay {name!r}: {error}") from None
+            yield _sums(played[player], played[reference], traces, labelled)
+        plain = _plain_vote(traces[: self._budget])
+        yield _sums(plain, plain, traces, labelled)
 
 
-def _summarise(name: str, sums: NDArray[np.float64], repeats: int) -> Comparison:
-    dice = np.random.default_rng(0)
-    draws = np.array(
-        [sums[dice.integers(len(sums), size=len(sums))].sum(0) for _ in range(_RESAMPLES)]
+def _plain_vote(traces: Sequence[ScoredTrace]) -> Played:
+    """All of `traces` at once. A tie goes to the first, which after a shuffle shares the credit."""
+    votes = Counter(trace.group for trace in traces if trace.group is not None)
+    winner = max(traces, key=lambda trace: votes[trace.group]) if votes else None
+    tokens = [trace.tokens for trace in traces]
+    return Played(None, winner, tokens, max(tokens, default=0))
+
+
+def _sums(run: Played, reference: Played, traces: Sequence[ScoredTrace], labelled: bool) -> Sums:
+    winner, expected = run.winner, reference.winner
+    right = bool(winner and winner.correct)
+    return Sums(
+        runs=1,
+        labelled=labelled,
+        answered=winner is not None,
+        abstained=bool(run.result and run.result.abstained),
+        right=right,
+        wrong=labelled and winner is not None and not right,
+        tokens=sum(run.tokens),
+        prompt_tokens=sum(trace.recorded.prompt_tokens for trace in traces[: len(run.tokens)]),
+        seconds=run.seconds,
+        differ=(winner and winner.group) != (expected and expected.group),
     )
-    total = sums.sum(0)
-
-    def ratio(top: int, bottom: int) -> Estimate:
-        low, high = np.quantile(draws[:, top] / draws[:, bottom].clip(1), [0.025, 0.975])
-        return Estimate(float(total[top] / max(total[bottom], 1)), float(low), float(high))
-
-    accuracy = ratio(0, 1) if total[1] else None
-    return Comparison(name, len(sums) * repeats, accuracy, ratio(2, 3), ratio(4, 5), int(total[6]))

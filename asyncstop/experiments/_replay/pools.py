@@ -1,16 +1,10 @@
-"""Pools: recorded traces, one question a line of JSON, optionally gzipped.
+"""The pool format: recorded traces, one question a line of JSON."""
 
-A line needs only ``{"id", "gold", "traces": [{"answer", "tokens"}]}``.
-"""
-
-import gzip
-import os
-import zlib
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
-import numpy as np
 
 from asyncstop.records import as_data
 from asyncstop.results import Result, Status, Trace
@@ -20,24 +14,26 @@ _STEPS = 512
 
 
 class RecordedTrace(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One trace of a pool.
+    """One trace of a pool. It needs an `answer` or a `text`.
 
     Attributes:
-        answer: What was read from it, or None.
-        tokens: Its length, or as much of it as was made.
+        answer: What was read from it, or None if nothing could be.
+        tokens: Its length, or as much of it as was made. By default, an estimate from its text.
         status: How it ended. A dropped or cancelled trace lacks its later part.
-        group: Shared by the question's traces that count as one answer. By default, equal answers.
-        correct: Whether its answer is right. By default, whether it equals the gold answer.
+        group: Shared by the question's traces that count as one answer. By default the extractor
+            decides.
+        correct: Whether its answer is right. By default it is scored against the gold answer.
         confidences: Each token's confidence, packed; base64 in JSON.
         k: How many logprobs made each of `confidences`, if not 20.
         probability: The geometric mean of its tokens' probabilities.
         top_logprobs: A row for each token, in place of `confidences`.
         logprobs: Each sampled token's logprob, in place of `probability`.
         finish: The server's finish reason; ``"length"`` means truncated.
+        estimated: Whether `tokens` is a guess.
     """
 
-    answer: Any
-    tokens: int
+    answer: Any = msgspec.UNSET
+    tokens: int | None = None
     status: Status = Status.FINISHED
     group: int | None = None
     correct: bool | None = None
@@ -48,14 +44,23 @@ class RecordedTrace(msgspec.Struct, frozen=True, omit_defaults=True):
     top_logprobs: list[list[float | None]] | None = None
     logprobs: list[float | None] | None = None
     finish: str | None = None
+    text: str | None = None
+    estimated: bool = False
+
+    def __post_init__(self) -> None:
+        if self.answer is msgspec.UNSET and self.text is None and self.status is Status.FINISHED:
+            raise ValueError("a trace needs a text or an answer")
+        if min(self.tokens or 0, self.prompt_tokens) < 0:
+            raise ValueError("a count of tokens cannot be negative")
 
 
 class PoolQuestion(msgspec.Struct, frozen=True, kw_only=True):
-    """One line of a pool."""
+    """One line of a pool. If it has `options`, its answers and its gold are their letters."""
 
     version: Literal[1] = 1
     id: str | int
     question: str | None = None
+    options: Sequence[str] | msgspec.UnsetType = msgspec.UNSET
     gold: Any = None
     traces: list[RecordedTrace]
 
@@ -83,35 +88,21 @@ def pool_line(
             confidences=None if trace.confidences is None else pack(trace.confidences),
             k=k,
             probability=trace.scores.probability if trace.scores else None,
+            estimated=trace.tokens_estimated,
         )
 
-    traces = [record(*pair) for pair in zip(result.traces, correct, strict=True)]
+    pairs = zip(result.traces, correct, strict=True)
+    traces = [record(trace, right) for trace, right in pairs if trace.role != "judge"]
     line = PoolQuestion(id=id, question=question, gold=gold, traces=traces)
     return msgspec.json.encode(line) + b"\n"
 
 
-def read_pool(path: str | os.PathLike[str]) -> Iterator[PoolQuestion]:
-    """The questions of a pool, one at a time.
-
-    Raises:
-        ValueError: A line is not a pool's; the message names it.
-    """
-    number = 0
-    opener = gzip.open if os.fspath(path).lower().endswith(".gz") else open
-    try:
-        with opener(path, "rt", encoding="utf-8-sig") as lines:
-            for number, line in enumerate(lines, 1):  # noqa: B007 (named in the error)
-                if line.strip():
-                    yield msgspec.json.decode(line, type=PoolQuestion)
-    except (msgspec.DecodeError, UnicodeError, EOFError, zlib.error, RecursionError) as error:
-        raise ValueError(f"{path}, line {max(number, 1)}, is not a pool's: {error}") from None
-
-
 def pack(confidences: Sequence[float]) -> bytes:
     """Confidences at two bytes a token."""
-    return np.rint(np.multiply(confidences, _STEPS)).clip(0, 2**16 - 1).astype("<u2").tobytes()
+    steps = (min(max(round(each * _STEPS), 0), 2**16 - 1) for each in confidences)
+    return struct.pack(f"<{len(confidences)}H", *steps)
 
 
 def unpack(packed: bytes) -> list[float]:
     """The inverse of `pack`, to within 1/1024."""
-    return (np.frombuffer(packed, "<u2") / _STEPS).tolist()  # type: ignore[no-any-return]
+    return [steps / _STEPS for steps in struct.unpack_from(f"<{len(packed) // 2}H", packed)]

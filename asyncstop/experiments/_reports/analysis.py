@@ -65,18 +65,25 @@ class Contrast:
     estimated: bool = False
 
 
-def analyze(*runs: Location, baseline: str | None = None, pairs: Pairs = None) -> list[Contrast]:
+def analyze(
+    *runs: Location,
+    baseline: str | None = None,
+    pairs: Pairs = None,
+    extract: str | None = None,
+    questions: Location | None = None,
+) -> list[Contrast]:
     """Compare conditions in accuracy, wrong commitment and tokens. The results are repeatable.
 
     Args:
         runs: Run folders. With several, a condition is called ``folder/name``.
         baseline: What every other condition is compared with. By default, the first.
         pairs: In place of that, each ``(condition, baseline)`` to compare, or ``"all"``.
+        extract: For samples that are not a run, as for `replay`; likewise `questions`.
 
     Raises:
         ValueError: A name is wrong, or no two conditions share a finished question.
     """
-    return compare(Study(runs), baseline, pairs, needed=True)
+    return compare(Study(runs, extract, questions), baseline, pairs, needed=True)
 
 
 def compare(study: Study, baseline: str | None, pairs: Pairs, *, needed: bool) -> list[Contrast]:

@@ -77,16 +77,23 @@ class Metrics:
     cost_fresh: float | None
 
 
-def evaluate(*runs: Location, prices: TokenPrices | None = None) -> list[Metrics]:
+def evaluate(
+    *runs: Location,
+    prices: TokenPrices | None = None,
+    extract: str | None = None,
+    questions: Location | None = None,
+) -> list[Metrics]:
     """The metrics of every condition in these run folders, which may still be running.
 
     Args:
         prices: The price of a million prompt tokens and of a million output tokens.
+        extract: For samples that are not a run, as for `replay`; likewise `questions`.
 
     Raises:
         ValueError: A folder holds no run, or a damaged one.
     """
-    return [measure(condition, prices) for condition in Study(runs).conditions.values()]
+    study = Study(runs, extract, questions)
+    return [measure(condition, prices) for condition in study.conditions.values()]
 
 
 def measure(condition: Condition, prices: TokenPrices | None = None) -> Metrics:

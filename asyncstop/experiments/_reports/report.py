@@ -28,6 +28,8 @@ def report(
     pairs: Pairs = None,
     question: str | None = None,
     condition: str | None = None,
+    extract: str | None = None,
+    questions: Location | None = None,
 ) -> Path:
     """Write a report on these runs, in place of any earlier one, and give the path of its page.
 
@@ -38,12 +40,13 @@ def report(
         question: The id of the question whose traces are drawn. By default, the one with most
             to show.
         condition: The condition that they are taken from.
+        extract: For samples that are not a run, as for `replay`; likewise `questions`.
 
     Raises:
         ValueError: A folder holds no run, or a name or id is wrong.
         SetupError: matplotlib is not installed.
     """
-    study = Study(runs)
+    study = Study(runs, extract, questions)
     metrics = evaluation(study, prices)
     tests = comparison(study, baseline, pairs, needed=False)
     models = ", ".join(dict.fromkeys(m.model or "A model" for m in study.manifests.values()))

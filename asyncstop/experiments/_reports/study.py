@@ -6,8 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self, TypeAlias
 
+from asyncstop.experiments._replay.as_run import as_run
 from asyncstop.experiments._running.fairness import cancels_traces
-from asyncstop.experiments._running.store import Manifest, Outcome, Record, read_run
+from asyncstop.experiments._running.store import (
+    MANIFEST,
+    Manifest,
+    Outcome,
+    Record,
+    StoredRun,
+    read_run,
+)
 from asyncstop.strategies import Strategy
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -104,17 +112,25 @@ class Condition:
 
 
 class Study:
-    """The conditions of some runs, by label.
+    """The conditions of some runs, by label. A run may also be samples that `replay` can read.
+
+    Args:
+        extract: For samples, as for `replay`; likewise `questions`.
 
     Raises:
         ValueError: A path holds no run, or a damaged one.
     """
 
-    def __init__(self, runs: Sequence[Location]) -> None:
+    def __init__(
+        self,
+        runs: Sequence[Location],
+        extract: str | None = None,
+        questions: Location | None = None,
+    ) -> None:
         if not runs:
             raise ValueError("give at least one run folder")
         paths = list(dict.fromkeys(Path(run).resolve() for run in runs))
-        self._runs = {path: read_run(path) for path in paths}
+        self._runs = {path: _read(path, extract, questions) for path in paths}
         self.manifests = {path: run.manifest for path, run in self._runs.items()}
         parent = os.path.commonpath([path.parent for path in paths])
         self._prefixes = {
@@ -146,3 +162,11 @@ class Study:
         for path, prefix in self._prefixes.items():
             for record in self._runs[path].records():
                 yield prefix + record.condition, record
+
+
+def _read(path: Path, extract: str | None, questions: Location | None) -> StoredRun:
+    if (path / MANIFEST).is_file():
+        return read_run(path)
+    if not path.exists():
+        raise ValueError(f"{path} is not a run folder, nor a file of samples")
+    return as_run(path, extract=extract, questions=questions)

@@ -24,9 +24,11 @@ def record_line(question: Question, result: Result, attempts: Attempts, **fields
     """
     data = as_data(result)
     traces = data.pop("traces")
+    groups = {key: n for n, key in enumerate(dict.fromkeys(t.key for t in result.traces))}
     for stored, trace in zip(traces, result.traces, strict=True):
         start, end = attempts.spans.get(trace.seed, (fields["seconds"],) * 2)
         stored |= {"start": start, "end": end, "prompt": attempts.prompt_of.get(trace.seed)}
+        stored["group"] = None if trace.key is None else groups[trace.key]
         if trace.scores and trace.confidences:
             stored["curve"] = _curve(trace.confidences)
     asked = as_data(question)

@@ -42,6 +42,7 @@ class StoredTrace(msgspec.Struct, frozen=True, kw_only=True):
     """A `Trace` as a run stores it.
 
     Attributes:
+        group: Shared by the record's traces that count as one answer. Version 1 has none.
         prompt: Which of its record's `prompts` it was given; None if it was never opened.
         start: When it was launched, in seconds from the start of its question.
         end: When it ended, likewise.
@@ -58,6 +59,7 @@ class StoredTrace(msgspec.Struct, frozen=True, kw_only=True):
     text: str = ""
     reasoning: str = ""
     voted: bool = False
+    group: int | None = None
     scores: Scores | None = None
     cut_at: int | None = None
     seed: int = 0

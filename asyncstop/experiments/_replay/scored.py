@@ -1,0 +1,236 @@
+"""Recorded traces read, grouped and scored as a live run would do it, once for all replays."""
+
+import json
+import os
+import random
+import re
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import msgspec
+from anyio.from_thread import BlockingPortal
+
+from asyncstop._values import is_answer
+from asyncstop._voting.settings import VoteSettings
+from asyncstop.answers import Choice
+from asyncstop.controller import Controller
+from asyncstop.experiments._data.cells import gold_answers
+from asyncstop.experiments._data.loading import load_questions
+from asyncstop.experiments._data.questions import Question
+from asyncstop.experiments._replay.files import SampleFile, open_samples
+from asyncstop.experiments._replay.pools import PoolQuestion, RecordedTrace
+from asyncstop.experiments._running.scoring import default_extract, is_right
+from asyncstop.results import Status
+from asyncstop.sources import FAULTS, TRUNCATED, TraceRequest, estimate_tokens
+from asyncstop.strategies import Strategy
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Extractor: TypeAlias = Callable[[str], Any]
+Questions: TypeAlias = PathLike | Iterable[Question]
+
+_NAMED = 5
+_SAMPLE_NUMBER = re.compile(r"(?:[-_:#/.][a-zA-Z]*)?[-_:#/.]\d+|[-_:#/.][a-zA-Z]+\d+")
+"""What follows a question's id in the id of one request for it: ``-3``, ``_s3``, ``-sample-3``."""
+
+
+@dataclass(slots=True, eq=False)
+class ScoredTrace:
+    """A recorded trace, ready to be played any number of times.
+
+    Attributes:
+        group: Shared by the traces that count as one answer; None if it casts no vote.
+        answer: The answer that stands for its group.
+        confidences: A cache for the player, by how many logprobs make each.
+    """
+
+    recorded: RecordedTrace
+    tokens: int
+    group: Hashable = None
+    answer: Any = None
+    correct: bool | None = None
+    confidences: dict[int, list[float]] = field(default_factory=dict)
+
+    @property
+    def status(self) -> Status:
+        """How it ended, going by its finish reason too."""
+        finish = (self.recorded.finish or "").lower()
+        if self.recorded.status is not Status.FINISHED or finish not in TRUNCATED | FAULTS:
+            return self.recorded.status
+        return Status.TRUNCATED if finish in TRUNCATED else Status.FAILED
+
+    @property
+    def estimated(self) -> bool:
+        """Whether `tokens` is a guess."""
+        return self.recorded.estimated or self.recorded.tokens is None
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredQuestion:
+    """A question and its traces. `text` is empty if the file does not have it."""
+
+    id: str
+    text: str
+    options: tuple[str, ...]
+    gold: tuple[Any, ...]
+    traces: list[ScoredTrace]
+
+    @property
+    def labelled(self) -> bool:
+        """Whether an answer to it can be scored."""
+        return bool(self.gold) or any(trace.correct is not None for trace in self.traces)
+
+    def shuffled(self, dice: random.Random) -> list[ScoredTrace]:
+        """Its traces in a random order, since a file may hold them sorted or as they finished."""
+        return dice.sample(self.traces, len(self.traces))
+
+
+class Samples:
+    """The samples at some paths.
+
+    Args:
+        extract: An extractor, or its name. If given, it reads every trace that has a text.
+        questions: A data set whose gold answers and options are used, matched by id.
+
+    Attributes:
+        sizes: Each question's id, and how many traces it has.
+        longest: The most traces that any question has.
+        budget: The default `max_traces`: that of a vote, or `longest` if that is fewer.
+        missing: How many more questions the runs that made the files were to have.
+        extractors: The names of the extractors in use.
+    """
+
+    def __init__(
+        self,
+        paths: Iterable[PathLike],
+        extract: str | Extractor | None = None,
+        questions: Questions | None = None,
+    ) -> None:
+        self.files = [file for path in paths for file in open_samples(Path(path))]
+        if isinstance(questions, str | os.PathLike):
+            questions = load_questions(questions, strict=False)
+        self._asked = None if questions is None else {each.id: each for each in questions}
+        self._rereads = extract is not None
+        self.extractors: list[str | Extractor] = []
+        self.sizes: list[tuple[str, int]] = []
+        self.missing = 0
+        for file in self.files:
+            golds, ids = [], set()
+            for question in self._questions(file):
+                golds += gold_answers(question.gold)
+                ids.add(question.id)
+                self.sizes.append((str(question.id), len(question.traces)))
+            self.missing += max(file.planned - len(ids), 0)
+            self.extractors.append(extract or default_extract(golds))
+        self.longest = max((size for _, size in self.sizes), default=0)
+        self.budget = min(VoteSettings.max_traces, self.longest)
+        if not self.longest:
+            raise ValueError("there are no traces to play")
+
+    def scored(self, portal: BlockingPortal) -> Iterator[tuple[SampleFile, ScoredQuestion]]:
+        """Each question in turn, and its file. Extractors may be async, so they run on `portal`."""
+        for file, extract in zip(self.files, self.extractors, strict=True):
+            extractor = (
+                Strategy(extract=extract).extractor() if isinstance(extract, str) else extract
+            )
+            for question in self._questions(file):
+                yield file, portal.call(_score, question, extractor, self._rereads)
+
+    def shorter_than(self, budget: int) -> str:
+        """In words, the questions that have fewer traces than `budget`; empty if none has."""
+        short = [f"{id} has {size}" for id, size in self.sizes if size < budget]
+        more = f", and {len(short) - _NAMED:,} more" * (len(short) > _NAMED)
+        return (
+            f"{len(short):,} of {len(self.sizes):,} questions have fewer than {budget} traces "
+            f"(question {', '.join(short[:_NAMED])}{more})"
+        ) * bool(short)
+
+    def _questions(self, file: SampleFile) -> Iterable[PoolQuestion]:
+        return file.questions() if self._asked is None else _matched(file, self._asked)
+
+
+def _matched(file: SampleFile, asked: dict[str, Question]) -> Iterable[PoolQuestion]:
+    """The questions of `asked` that `file` has samples for, each with all of them."""
+    traces: dict[str, list[RecordedTrace]] = {}
+    for entry in file.questions():
+        id = str(entry.id)
+        stems = (id[:end] for end in range(len(id), 0, -1) if _SAMPLE_NUMBER.fullmatch(id, end))
+        match = next((name for name in (id, *stems) if name in asked), None)
+        if match is None:
+            example = next(iter(asked), "q1")
+            raise ValueError(
+                f"{file.path}: no question has the id {id!r}. A sample's id must be its "
+                f"question's, as in {example!r}, or that and a number, as in '{example}-0'"
+            )
+        traces.setdefault(match, []).extend(entry.traces)
+    return [
+        PoolQuestion(
+            id=id, question=q.text, options=q.options, gold=list(q.gold), traces=traces[id]
+        )
+        for id, q in asked.items()
+        if id in traces
+    ]
+
+
+async def _score(question: PoolQuestion, extractor: Extractor, rereads: bool) -> ScoredQuestion:
+    options, gold = tuple(question.options or ()), gold_answers(question.gold)
+    if options:
+        extractor = Choice(options)
+    traces = [ScoredTrace(trace, _length(trace)) for trace in question.traces]
+    replies: dict[ScoredTrace, str] = {}
+    stated: dict[str, Any] = {}  # The answers that the file gives, by the reply made up for each.
+    for trace in (trace for trace in traces if trace.status is Status.FINISHED):
+        recorded = trace.recorded
+        if recorded.text is not None and (rereads or recorded.answer is msgspec.UNSET):
+            replies[trace] = recorded.text
+        elif recorded.group is not None:
+            trace.group, trace.answer = ("recorded", recorded.group), recorded.answer
+        elif is_answer(recorded.answer):
+            replies[trace] = _as_reply(recorded.answer)
+            stated[replies[trace]] = recorded.answer
+    readings = await _read([text for text, _ in Counter(replies.values()).most_common()], extractor)
+    for trace, text in replies.items():
+        trace.group, trace.answer = readings[text]
+        if trace.group is None and text in stated:  # What the file calls an answer is one.
+            trace.group, trace.answer = ("unread", text), stated[text]
+
+    verdicts: dict[str, bool | None] = {}
+    spokesmen: dict[Hashable, Any] = {}
+    for trace in (trace for trace in traces if trace.group is not None):
+        trace.correct = trace.recorded.correct
+        if trace.correct is None:
+            if (name := repr(trace.answer)) not in verdicts:
+                right = await is_right(extractor, trace.answer, gold)
+                verdicts[name] = right or trace.recorded.answer in gold or right
+            trace.correct = verdicts[name]
+        trace.answer = spokesmen.setdefault(trace.group, trace.answer)
+    return ScoredQuestion(str(question.id), question.question or "", options, gold, traces)
+
+
+async def _read(replies: Sequence[str], extractor: Extractor) -> dict[str, tuple[Hashable, Any]]:
+    """Each reply's group and answer in one vote on them all. The commonest should come first."""
+
+    async def source(request: TraceRequest) -> AsyncIterator[str]:
+        yield replies[request.index]
+
+    if not replies:
+        return {}
+    result = await Controller(source, extract=extractor, stop=None, max_traces=len(replies)).run()
+    traces = (trace for trace in result.traces if trace.role != "judge")
+    return {text: (t.key, t.answer) for text, t in zip(replies, traces, strict=True)}
+
+
+def _as_reply(answer: Any) -> str:
+    """A reply that states `answer`."""
+    if isinstance(answer, dict | list):
+        return json.dumps(answer)
+    return rf"\boxed{{{answer}}}" if "\\" in str(answer) else f"Answer: {answer}"
+
+
+def _length(trace: RecordedTrace) -> int:
+    if trace.tokens is not None:
+        return trace.tokens
+    scored = trace.top_logprobs or trace.logprobs
+    return len(scored) if scored else estimate_tokens(len(trace.text or "")) or 1

@@ -1,0 +1,184 @@
+"""From each question's sums to figures with intervals, and to the cheapest policy within a loss."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncstop import _checks
+
+_RESAMPLES = 2000
+
+
+class Sums(NamedTuple):
+    """What is added up over a policy's runs. `wrong` counts only answers that were given."""
+
+    runs: float
+    labelled: float
+    answered: float
+    abstained: float
+    right: float
+    wrong: float
+    tokens: float
+    prompt_tokens: float
+    seconds: float
+    differ: float
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """A figure, and its 95% interval from resampling the questions."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """How one policy did over all runs. What needs gold answers is None if there are none.
+
+    `lost` and `saved` are paired: both sides vote on the same traces. The other side is the plain
+    vote of the whole budget, unless the replay was made `against` another policy.
+
+    Attributes:
+        accuracy: The share of runs with the gold answer. An abstention is not one.
+        tokens: Tokens generated, relative to the whole budget.
+        latency: Time taken, relative to launching the whole budget at once and waiting for it.
+        differ: How many runs gave another answer than the same rules read one trace at a time.
+        lost: The other side's accuracy minus this one's, in points.
+        saved: The other side's output tokens in a run minus this one's.
+        output_tokens: In one run, on average.
+        prompt_tokens: Likewise, with a request for each trace; 0 if they were not recorded.
+        abstained: How many runs withheld their answer.
+        coverage: The share of runs that gave an answer.
+        risk: The share of those answers that are wrong.
+    """
+
+    policy: str
+    runs: int
+    accuracy: Estimate | None
+    tokens: Estimate
+    latency: Estimate
+    differ: int
+    lost: Estimate | None
+    saved: Estimate
+    output_tokens: float
+    prompt_tokens: float
+    abstained: int
+    coverage: Estimate
+    risk: Estimate | None
+
+
+@dataclass(frozen=True, slots=True)
+class Cheapest:
+    """The policy that was chosen on half of the questions, and how it did on the other half.
+
+    Attributes:
+        within: Whether its loss on the held-out half is within the limit too.
+    """
+
+    policy: str
+    within: bool
+    chosen_on: Comparison
+    held_out: Comparison
+
+
+class Replay(list[Comparison]):
+    """A `Comparison` for each policy.
+
+    Attributes:
+        budget: How many traces the plain vote has, that tokens and latency are relative to.
+        against: The policy that `lost` and `saved` are paired with, if not that vote.
+        notes: Sentences on whatever in the samples limits the figures.
+    """
+
+    def __init__(
+        self,
+        policies: Sequence[str],
+        sums: NDArray[np.float64],
+        budget: int,
+        against: str | None,
+        notes: Sequence[str],
+    ) -> None:
+        # `sums` has a row for each question: `Sums` for each policy, and last for the plain vote.
+        self.budget, self.against, self.notes = budget, against, tuple(notes)
+        self._policies, self._sums = policies, sums
+        super().__init__(self._compare(sums))
+
+    def cheapest(self, max_loss: float, among: Collection[str] | None = None) -> Cheapest | None:
+        """The policy with the fewest tokens that loses at most `max_loss` points, if any does.
+
+        The best of many policies looks better than it is. So it is chosen on a random half of the
+        questions, with one standard error to spare, and then judged on the other half.
+
+        Args:
+            among: The names of the policies to choose from. By default, all.
+
+        Raises:
+            ValueError: Fewer than two questions have gold answers.
+        """
+        _checks.within("max_loss", max_loss, "[0, 100]")
+        labelled = self._sums[self._sums[:, -1, Sums._fields.index("labelled")] > 0]
+        if len(labelled) < 2:
+            raise ValueError("choosing a policy takes at least two questions with gold answers")
+        halves = np.array_split(np.random.default_rng(0).permutation(labelled), 2)
+
+        def loss(row: Comparison, errors: float) -> float:
+            assert row.lost is not None
+            return row.lost.value + errors * (row.lost.high - row.lost.low) / (2 * 1.96)
+
+        passing = [
+            (chosen, held_out)
+            for chosen, held_out in zip(*map(self._compare, halves), strict=True)
+            if loss(chosen, errors=1) <= max_loss and (among is None or chosen.policy in among)
+        ]
+        if not passing:
+            return None
+        chosen, held_out = min(passing, key=lambda p: p[0].output_tokens + p[0].prompt_tokens)
+        return Cheapest(chosen.policy, loss(held_out, errors=0) <= max_loss, chosen, held_out)
+
+    def _compare(self, sums: NDArray[np.float64]) -> list[Comparison]:
+        count, dice = len(sums), np.random.default_rng(0)
+        draws = (dice.integers(count, size=count) for _ in range(_RESAMPLES))
+        weights = chain([np.ones(count)], (np.bincount(draw, minlength=count) for draw in draws))
+        # For each policy and each of `Sums`: its total, and then its total in each resample.
+        totals = np.stack([np.tensordot(each, sums, 1) for each in weights], axis=-1)
+        *policies, whole = (Sums(*each) for each in totals)
+        other = whole if self.against is None else policies[self._policies.index(self.against)]
+        return [
+            _comparison(name, ours, whole, other)
+            for name, ours in zip(self._policies, policies, strict=True)
+        ]
+
+
+def _comparison(name: str, ours: Sums, whole: Sums, other: Sums) -> Comparison:
+    total = Sums(*np.array(ours)[:, 0].tolist())
+    lost = _ratio(100 * (other.right - ours.right), ours.labelled)
+    return Comparison(
+        policy=name,
+        runs=int(total.runs),
+        accuracy=_ratio(ours.right, ours.labelled) if total.labelled else None,
+        tokens=_ratio(ours.tokens, whole.tokens),
+        latency=_ratio(ours.seconds, whole.seconds),
+        differ=int(total.differ),
+        lost=lost if total.labelled else None,
+        saved=_ratio(other.tokens - ours.tokens, ours.runs),
+        output_tokens=total.tokens / total.runs,
+        prompt_tokens=total.prompt_tokens / total.runs,
+        abstained=int(total.abstained),
+        coverage=_ratio(ours.answered, ours.runs),
+        risk=_ratio(ours.wrong, ours.right + ours.wrong) if total.right + total.wrong else None,
+    )
+
+
+def _ratio(top: float, bottom: float) -> Estimate:
+    """Of two totals, each followed by its resamples. Those that divide by 0 are left out."""
+    tops, bottoms = np.asarray(top), np.asarray(bottom)
+    if not bottoms[0]:
+        return Estimate(0.0, 0.0, 0.0)
+    ratios = tops[bottoms > 0] / bottoms[bottoms > 0]
+    return Estimate(float(ratios[0]), *np.quantile(ratios, [0.025, 0.975]).tolist())
