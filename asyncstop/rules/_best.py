@@ -4,8 +4,7 @@ import inspect
 import math
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, SupportsFloat, final
 
 from asyncstop import _checks
 from asyncstop._values import freeze
@@ -79,7 +78,7 @@ class _Scoring(NamedTuple):
 def _scored(answer: Any, score: object) -> _Scored | None:
     if score is None:
         return None
-    if not isinstance(score, Real) or math.isnan(score):
+    if not isinstance(score, SupportsFloat) or math.isnan(score):
         raise TypeError(f"Best's score must give a number or None, not {score!r:.80}")
     try:
         return _Scored(freeze(answer), float(score))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, final
 
 from asyncstop.rules.prospects import ANYONE, Column, Prospect
@@ -83,10 +84,10 @@ class DiminishingReturns(Stop):
 
     def could_give_up(self, prospect: Prospect) -> set[Hashable]:
         pending = prospect.pending
-        if _after(prospect).never_agree:
+        if _never_agree(prospect):
             return prospect.winners
-        if not prospect.safe and _overtaken(prospect).are_enough:
-            return {ANYONE} if _may_be_unclear(_overtaken(prospect), pending) else set()
+        if not prospect.safe and (overtaken := _overtaken(prospect)).are_enough:
+            return {ANYONE} if _may_be_unclear(overtaken, pending) else set()
         unclear = _may_be_unclear(_after(prospect, won=pending), pending)
         return {prospect.leader} if unclear else set()
 
@@ -94,13 +95,15 @@ class DiminishingReturns(Stop):
         return prospect.safe and _after(prospect, lost=prospect.pending).decide
 
     def must_stop(self, prospect: Prospect) -> bool:
+        if not prospect.safe:
+            return False
         worst = _after(prospect, lost=prospect.pending)
-        return prospect.safe and (worst.are_enough or (worst.never_agree and not prospect.pending))
+        return worst.are_enough or (worst.never_agree and not prospect.pending)
 
     def forecast(self, column: Column, setbacks: int) -> int:
         def stops(here: Prospect, lead: int, rival: int) -> bool:
             hoped = _Votes(lead, rival, here.others, here.read, column.tally.budget)
-            return (lead >= rival and hoped.are_enough) or _after(here).never_agree
+            return (lead >= rival and hoped.are_enough) or _never_agree(here)
 
         return first_stop(column, setbacks, stops)
 
@@ -111,12 +114,17 @@ def _after(prospect: Prospect, *, won: int = 0, lost: int = 0) -> _Votes:
     return _Votes(lead, rival, prospect.others, prospect.read, prospect.column.tally.budget)
 
 
+def _never_agree(prospect: Prospect) -> bool:
+    return prospect.read >= _PATIENCE and _after(prospect).never_agree
+
+
 def _overtaken(prospect: Prospect) -> _Votes:
     """The votes if all the pending ones went to the runner-up."""
-    votes = _after(prospect, lost=prospect.pending)
-    return votes._replace(lead=votes.rival, rival=votes.lead)
+    lead, rival = prospect.rival + prospect.pending, prospect.lead
+    return _Votes(lead, rival, prospect.others, prospect.read, prospect.column.tally.budget)
 
 
+@lru_cache(maxsize=1 << 12)
 def _may_be_unclear(best: _Votes, pending: int) -> bool:
     """Whether votes could be enough and not clear, given the `best` that `pending` ones can do."""
     if not best.are_enough or pending > _MOST_TRIED:
