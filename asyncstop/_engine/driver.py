@@ -158,19 +158,24 @@ class Driver:
             for observer in observers:
                 for trace in call.traces:
                     spans.enter_context(observer.trace(partial(self.ledger.freeze, trace)))
-            stream = error = None
-            with job.scope:
-                try:
-                    if not job.cancelled:
-                        with job.interruptible():
-                            call.request.queued = False
-                            stream = call.source(call.request)
-                            await self._feed(job, call, stream)
-                except Exception as broken:
-                    error = broken
+            error = None if job.cancelled else await self._stream(job, call)
+            self.step(self.ledger.closed, call, error)
+
+    async def _stream(self, job: Job, call: Call) -> Exception | None:
+        """Open, read and close the call's stream, and give the error that broke it, if any."""
+        stream = error = None
+        with job.scope:
+            try:
+                with job.interruptible():
+                    call.request.queued = False
+                    stream = call.source(call.request)
+                    await self._feed(job, call, stream)
+            except Exception as broken:
+                error = broken
+            if not _is_spent(stream):
                 job.start_grace()
                 await _close(stream)
-            self.step(self.ledger.closed, call, error)
+        return error
 
     async def _feed(self, job: Job, call: Call, stream: AsyncIterator[Any]) -> None:
         if not hasattr(stream, "__aiter__"):
@@ -220,6 +225,10 @@ class Driver:
         if self._changed is not None:
             self._changed.set()
             self._changed = None
+
+
+def _is_spent(stream: object) -> bool:
+    return inspect.isasyncgen(stream) and stream.ag_frame is None
 
 
 async def _close(stream: object) -> None:

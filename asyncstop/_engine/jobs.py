@@ -36,12 +36,11 @@ class Job:
         """Interrupt the task's `interruptible` block, once."""
         if not self.cancelled:
             self.cancelled = True
+            if (target := self._target) is None:
+                return
             self.start_grace()
-            target = self._target
             # A task that cancels itself is not waiting, and sees `cancelled` on its own.
-            if target and not (
-                isinstance(target, asyncio.Task) and target is asyncio.current_task()
-            ):
+            if not (isinstance(target, asyncio.Task) and target is asyncio.current_task()):
                 target.cancel()
 
     def start_grace(self) -> None:

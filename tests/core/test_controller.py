@@ -217,7 +217,7 @@ def test_one_failure_does_not_end_the_run(caplog):
     """A broken trace never votes, even if it had given an answer, and is logged."""
     broken = Script("Answer: 2", error=OSError("reset"))
     with caplog.at_level(logging.WARNING, "asyncstop"):
-        result = run([broken, *says("1" * 39)])
+        result = run([broken, *says("1" * 39)], schedule="frugal")
     assert (result.answer, result.agreement, result.traces[0].status) == ("1", 0.75, "failed")
     assert result.traces[0].error is broken.error
     assert "trace 0 failed" in caplog.text
