@@ -52,7 +52,8 @@ _OPENING = Phrase(r"\W*<<opening>>")
 _SUM = re.compile(r"\d ?[-+*/x\u00d7] ?\$?\d.*=|^(?:[A-Za-z']+ ){2,}\$?\d")
 
 _PLAIN_VALUE = re.compile(r"[*_ ]*+(-?\d{1,50}|[A-J]|\([A-J]\))[*_]*+\.?[ \r]*+(?:\n|$)")
-_OPTION_JUST_GIVEN = re.compile(r"answer is (\([A-J]\))\.\s+(?!Wait|No|But|Actually)[^.\n]*$")
+_OPTION_GIVEN = re.compile(r"[Tt]he answer is (\([A-J]\))\.")
+_SECOND_THOUGHTS = Phrase("<<second_thoughts>>")
 _LEAD_IN = re.compile(r"(?:[*_]++(?=\s)|\n> (?=[^\s\])}>])|\s)*+")
 _LIST = re.compile(r"[*_ \r]*+\n\s*+((?: *+(?:[-*•]|\d\d?[.)]) .*+\n?)+)")
 _LETTERED = re.compile(r"[*_ \r]*+\n\s*+((?:[*(]*+[A-J][.)] .*+\n?){2,})")
@@ -115,10 +116,12 @@ def last_cue(reply: str) -> Mark | None:
 
 def _option_before(reply: str, at: int, text: str) -> str | None:
     """Return the option in "The answer is (D). The answer is 12", of which 12 is only the text."""
-    if re.search(r"\b[A-J]\b", text):
+    if re.match(r"(?:\w+ ){0,3}?[^\w\s]*[A-J]\b", text):
         return None
-    option = _OPTION_JUST_GIVEN.search(reply, max(at - 80, 0), at)
-    return option[1] if option else None
+    given = list(_OPTION_GIVEN.finditer(reply, max(at - 2 * MAX_ANSWER, 0), at))
+    if not given or _SECOND_THOUGHTS.pattern.search(reply, given[-1].end(), at):
+        return None
+    return given[-1][1]
 
 
 def is_verdict(text: str) -> bool:

@@ -36,12 +36,16 @@ _HASHES = re.compile(
 _LAST_LINE = Phrase(r"(?-i:A): *(-?\$?\.?\d.*)|\W*<<result>>[*_ ]*[:\uff1a][*_]* *(.{1,60})")
 _NEW_QUESTION = Phrase(r"[#*\[【 ]{0,6}<<question>> ?\d{0,3}[*]{0,2} ?[:\uff1a\]】]")
 _HEADED_LINE = re.compile(r"\n(?=[^\n:\uff1a\]】]{1,24}+[:\uff1a\]】])")
+_CHOICE_AT_END = re.compile(r" [*(]*[A-J][).*]*$")
+_CHOSEN = Phrase(r"(?<!if )<<choosing>> (?:<<option>> )?[*(]*((?-i:[A-J]))[).*]*$")
 _FINAL = Phrase(r"<<final>>[ *_]*$")
 _MAX_HEADED_LINES = 200
 
 
 def find_mark(reply: str) -> Mark | None:
     """Return the answer that a reply, without its reasoning, marks as final."""
+    if chosen := _CHOICE_AT_END.search(reply[-6:]) and _CHOSEN.pattern.search(reply[-60:]):
+        return Mark(chosen[1], len(reply) - len(chosen[0]), "sentence")
     mark = _last_mark(reply)
     if mark is None or not mark.text:
         if line := _LAST_LINE.pattern.fullmatch(last_line(reply)):

@@ -20,6 +20,7 @@ _MAX_BARE_WORDS = 8
 _WORD = Phrase(rf"[{UNSPACED}]{{1,2}}|[^\W{UNSPACED}]+")
 _LETTERS = re.compile(r"[^\W\d_]{2}")
 _VALUE_FIRST = re.compile(r"[*$ ]*+(?:\([A-Z]\)|[A-HJ]\b[,.)]|-?\d)")
+_EITHER = Phrase(r"(?:either )?\W*(?-i:[A-J])\W*<<or>>\W*(?-i:[A-J])\W*")
 _REFUSAL = Phrase("<<refusal>>")
 _NO_BARE_ANSWER = Phrase(r"[?:]$|<<no_answer>>|^\W*<<opening>>|^<!?(?:html|doctype)")
 _BROKEN_OFF = Phrase(
@@ -59,6 +60,8 @@ def stated(text: str, *, bare: bool = True) -> Statement | Unread:
     found = _stated(text, bare=bare)
     if isinstance(found, Statement) and not found.is_data and _only_declines(found.text):
         return Unread("the reply declines to answer")
+    if isinstance(found, Statement) and len(found.text) > 2 and _EITHER.pattern.fullmatch(found.text):
+        return Unread("the reply does not choose between two options")
     return found
 
 

@@ -9,7 +9,7 @@ MAX_ANSWER = 1000
 
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _STOP = re.compile(r"(?<!\.)(?<!\\right)(?:\.|(?<=[^\W\d]{2})!)[*_\"”]*(?=\s+\S)|[。\uff01]")
-_LAST_WORD = re.compile(r"[^\s(*]{0,30}$")
+_LAST_WORD = re.compile(r"(?:\d )?[^\s(*]{0,30}$")  # with its number, as the K of 5 K is no initial
 _ABBREVIATION = Phrase(r"<<abbreviation>>|[^\W\d](?:\.[^\W\d])*")
 _NEW_SENTENCE = Phrase(r"\W*<<sentence_start>>(?:\W*$|[,:']| (?-i:(?![A-Z][a-z])))")
 _MONTH_OR_NAME = re.compile(r"[^\W\d]+(?: \d{4}| [A-Z]|,)")

@@ -76,7 +76,7 @@ No. 5 on the list | No. 7 on the list | No
 < 5 | > 5 | 5 | >= 5 | != 5 | x > 5 | x < 5 | y > 5
 A+ | A- | A | C# | C++ | C | O+ | O- | B♭ | B
 Co | CO | R | r
-A, C | A, B | A | A or C | A, B, C | C, A, B
+A, C | A, B | A | A, B, C | C, A, B
 (a) 5, (b) 6 | (a) 5, (b) 7
 a) 5 b) 6 | a) 5 b) 7
 2x + y = 0 | x + y = 0 | 0 | x - y = 3 | x + 2y = 3 | 3 | x^2 + y^2 = 3
@@ -174,7 +174,7 @@ C | The correct option is (C). | The answer is closest to (C). | The answer is C
 C | \boxed{48}//The correct answer is C. | \boxed{48}, so the answer is (C) 48. | \boxed{C}, so the answer is 48. | Answer: $C$ | Answer: **C.** 48
 C | 故选C。 | 故选：C | 正确答案是C项。 | 答案：C。解析：略 | 正解はCです。 | 정답은 C입니다. | 答案是（C） | 答案选C | La respuesta correcta es la opción C.
 C | Die richtige Antwort ist C) Berlin. | A resposta correta é a alternativa C. | Ответ: вариант C | La bonne réponse est la C.
-C | (A) is too small.//The answer is C. Paris | \[ \boxed{\text{(C) } 48} \] | The answer is (C). The answer is 12. | Answer: [[C]]
+C | (A) is too small.//The answer is C. Paris | \[ \boxed{\text{(C) } 48} \] | The answer is (C). The answer is 12. | Answer: [[C]] | The answer is near 5 K. So we choose C.
 valid | So the answer is valid. | The answer is valid, because both premises hold. | The answer is invalid. Wait, the answer is valid.
 incorrect | The answer is incorrect. | The student's answer is 56. The answer is incorrect. | The answer is **incorrect**.
 wrong | The answer is wrong.
@@ -199,7 +199,7 @@ We need to find the | Let x be the number | The total number of | First, add 3 a
 To solve this, start | She has 16 eggs and | Okay, so the user | We start by adding | The cost of the apples is 3 * | Since the train leaves at
 Zuerst addieren wir die | Primero, sumamos los | Pour trouver le total, nous | Сначала найдём | 首先，我们计算 | まず、合計を | 먼저 합계를
 {"work": "so the answer is 5", "answer": "1 | {"work": "the answer is 5 | {"answer": null} | <|channel>thought//The answer is 5.
-Die Antwort ist nicht 5. | La respuesta no es 5. | 答案不是5。 | Si la respuesta es 5, entonces falla todo el cálculo anterior.
+The answer is (A) or (C). | 答案：A或C | Die Antwort ist nicht 5. | La respuesta no es 5. | 答案不是5。 | Si la respuesta es 5, entonces falla todo el cálculo anterior.
 """
 
 
