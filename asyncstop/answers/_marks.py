@@ -8,7 +8,7 @@ import re
 from itertools import islice
 
 from asyncstop.answers._canonical import canonical
-from asyncstop.answers._cues import PLACEHOLDER, Mark, from_the_end, is_verdict, last_cue, lower
+from asyncstop.answers._cues import PLACEHOLDER, Mark, from_the_end, is_verdict, last_cue
 from asyncstop.answers._languages import Phrase
 from asyncstop.answers._markup import plain
 from asyncstop.answers._options import is_letter
@@ -20,24 +20,23 @@ _BETWEEN_BOXES = Phrase(
     r"(?:[\s$]|\\[()\[\] ,;]|\\q?quad|\\text\{|\})*+(?:,? ?(?:<<and>>|(?P<or><<or>>))|,)"
     r"(?:[\s$]|\\[()\[\] ,;]|\\q?quad|\})*+(?:\w(?:_\w)? ?= ?)?[$ ]*+"
 )
-_TAGS = {
-    "<answer>": "</answer>",
-    "<final_answer>": "</final_answer>",
-    "<final-answer>": "</final-answer>",
-    "<finalanswer>": "</finalanswer>",
-    "<final>": "</final>",
-    "[answer]": "[/answer]",
-    "<|begin_of_box|>": "<|end_of_box|>",
-    "<|box_start|>": "<|box_end|>",
-}
-_HASHES = re.compile(
-    r"(?<!\S)#### *+(-?[$€£]?\.?\d[^\s]*+(?<!\.)(?: [a-z]++)?|[A-J]|\d++\.)[ \r]*+(?:\n|$)"
+_OPENING_TAG = Phrase(
+    r"[<\[] ?(?:(?:final[-_ ]?)?<<answer>>|final|(?P<result><<result>>))"
+    r"(?: \w+=[^<>]{1,40})? ?[>\]]"
+    r"|<\|(?:begin_of_box|box_start)\|>"
 )
-_LAST_LINE = Phrase(r"(?-i:A): *(-?\$?\.?\d.*)|\W*<<result>>[*_ ]*[:\uff1a][*_]* *(.{1,60})")
+_CLOSING_TAG = re.compile(r"[<\[] ?/ ?(?![biu]>|strong>|em>|su[bp]>)[^\W\d][\w -]*[>\]]|<\|")
+_HASHES = re.compile(r"(?<!\S)#### *+(-?[$€£]?\.?\d\S*+(?: [a-z]++)?|[A-J])[ \r]*+(?:\n|$)")
+_LAST_LINE = Phrase(
+    r"(?-i:A): *(-?\$?\.?\d.*)"
+    r"|\W*(?:[^\W\d]+,? ){0,2}<<result>>[*_ ]*"
+    r"(?:[:\uff1a][*_]*|<<is>>(?= ?[*$]*-?\d)) *(\S{1,30}(?: \S{1,30}){0,2})"
+)
 _NEW_QUESTION = Phrase(r"[#*\[【 ]{0,6}<<question>> ?\d{0,3}[*]{0,2} ?[:\uff1a\]】]")
 _HEADED_LINE = re.compile(r"\n(?=[^\n:\uff1a\]】]{1,24}+[:\uff1a\]】])")
 _CHOICE_AT_END = re.compile(r" [*(]*[A-J][).*]*$")
 _CHOSEN = Phrase(r"(?<!if )<<choosing>> (?:<<option>> )?[*(]*((?-i:[A-J]))[).*]*$")
+_ANOTHER_QUESTION = Phrase(r"\s*+(?!<<second_thoughts>>)[^\n?]{20,}+\?")
 _FINAL = Phrase(r"<<final>>[ *_]*$")
 _MAX_HEADED_LINES = 200
 
@@ -73,11 +72,11 @@ def _last_mark(reply: str) -> Mark | None:
     boxes = [box for find in (_last_box, _last_tag, _last_hashes) if (box := find(reply))]
     if not boxes:
         return last_cue(reply)
-    box, end = max(boxes, key=lambda found: found[1])
+    last, end = max(boxes, key=lambda found: found[1])
     later = last_cue(reply[end:])
-    if later and later.text and _overrules(later, box.text):
+    if later and later.text and _overrules(later, last.text):
         return later._replace(at=end + later.at)
-    return box
+    return last
 
 
 def _overrules(later: Mark, boxed: str) -> bool:
@@ -126,18 +125,20 @@ def _last_box(reply: str) -> tuple[Mark, int] | None:
 
 
 def _last_tag(reply: str) -> tuple[Mark, int] | None:
-    if "<" not in reply and "[/" not in reply:
-        return None
-    folded = lower(reply)
-    hits = [(at, opener) for opener in _TAGS for at in from_the_end(folded, opener)]
-    for at, opener in sorted(hits, reverse=True):
-        start = at + len(opener)
-        end = folded.find(_TAGS[opener], start, start + 20 * MAX_ANSWER)
-        if end < 0:  # a stop sequence may have taken the closing tag
-            if "\n" in reply[start : start + MAX_ANSWER].strip() or len(reply) > start + 100:
-                continue
-            end = len(reply)
+    hits = [*from_the_end(reply, "<"), *(from_the_end(reply, "[") if "[/" in reply else ())]
+    for at in sorted(hits, reverse=True):
+        if not (opener := _OPENING_TAG.pattern.match(reply, at, at + 100)):
+            continue
+        start = opener.end()
+        if closer := _CLOSING_TAG.search(reply, start, start + 20 * MAX_ANSWER):
+            end = closer.start()
+        elif len(reply) < start + 100 and "\n" not in reply[start:].strip():
+            end = len(reply)  # a stop sequence may have taken the closing tag
+        else:
+            continue
         text = reply[start:end].strip()
+        if opener["result"] and (len(text) > 60 or len(reply) > end + len(opener[0]) + 1):
+            continue
         if not PLACEHOLDER.fullmatch(text):
             inner = _last_box(text)
             if (mark := inner[0] if inner else last_cue(text)) and mark.text:
@@ -147,9 +148,14 @@ def _last_tag(reply: str) -> tuple[Mark, int] | None:
 
 
 def _last_hashes(reply: str) -> tuple[Mark, int] | None:
+    found = None
     for at in from_the_end(reply, "####"):
-        if line := _HASHES.match(reply, at, at + MAX_ANSWER):
-            below = reply[line.end() : line.end() + MAX_ANSWER]
-            if not (below.strip() and (line[1].endswith(".") or line[1].isalpha())):  # a heading
-                return Mark(line[1], at, "box"), line.end()
-    return None
+        if not (line := _HASHES.match(reply, at, at + MAX_ANSWER)):
+            continue
+        below = reply[line.end() : line.end() + MAX_ANSWER]
+        if below.strip() and (line[1].endswith(".") or line[1].isalpha()):  # a heading
+            continue
+        if found and not _ANOTHER_QUESTION.pattern.match(below):
+            break
+        found = Mark(line[1], at, "box"), found[1] if found else line.end()
+    return found

@@ -42,7 +42,7 @@ _AFTER_STRING = (
 )
 _STRING_END = {
     opener: re.compile(rf"(?:[^\\{closer}]++|\\.|{closer}(?!{_AFTER_STRING}))*+{closer}", re.DOTALL)
-    for opener, closer in ['""', "''", "“”"]
+    for opener, closer in [('"', '"'), ("'", "'"), ("“", "”")]
 }
 _LITERALS = {"True": "true", "False": "false", "None": "null"}
 _STRUCTURE = re.compile(r"""[\[\s]*+(?:\{\s*+(?:["'“]|//|$)|["'])""")
@@ -98,8 +98,9 @@ def _is_json(text: str) -> bool:
 
 
 def _last_value(reply: str) -> Document | None:
-    if reply.startswith("```json") and (whole := _whole(reply[7:].removesuffix("```"))):
-        return whole
+    before, _, block = reply.partition("```json")
+    if block.endswith("```") and (whole := _whole(block[:-3])):  # quick, at any length
+        return whole._replace(before=before)
     values: list[str | None] = []
     span = 0, 0
     at, allowance = 0, _MAX_TOKENS

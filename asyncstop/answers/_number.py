@@ -1,6 +1,7 @@
 """The extractor for one number, which may be a judge's rating."""
 
 import math
+import re
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import ClassVar
@@ -9,6 +10,9 @@ from asyncstop.answers._canonical import canonical, tidy
 from asyncstop.answers._quantities import read_quantity
 from asyncstop.answers._ratings import Rating, find_rating, read_rating
 from asyncstop.answers._reply import Statement, Unread, stated
+
+# Asked for a number, "x - y = 5" gives one. With a zero it is more likely a curve.
+_EQUATION = re.compile(r"(?!.*\bor\b)[^=<>!,;]+=(?!0$)([^=]+)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +69,9 @@ class Number:
     def _in_answer(self, found: Statement) -> Rating | Unread:
         if self.scale is not None and (rating := read_rating(tidy(found.text))):
             return rating
-        quantity = read_quantity(canonical(found.text, found.writing) or "")
+        answer = canonical(found.text, found.writing) or ""
+        equation = _EQUATION.fullmatch(answer)
+        quantity = read_quantity(equation[1] if equation else answer)
         if quantity is None or found.is_data:
             return Unread("the answer is not one number")
         if changed := quantity.qualifiers:

@@ -8,17 +8,21 @@ from asyncstop.answers._writing import Writing
 _NAMED = Phrase(r"<<option>>:? ?(?=[(\[]?(?-i:[A-Z])(?![A-Za-z])|[(\[]?[a-j][)\]]?$)")
 _MARKED = re.compile(
     r"""(?: [(\[{【]{1,2}([A-Za-z])[)\]}】]{1,2}$ | \$([A-J])$ | ([A-Ja-j])\)(?:$|\ )
-          | [(\[]([A-Z])[)\]](?![-+*/=^(]|\ [-+*/=^]\ ?[a-z(]) | \(([a-j])\)\ (?![-+*/=^])
+          | [(\[]([A-Z])[)\]](?![-+*/=^(]|\ [-+*/=^]\ ?(?:[a-z]\b|\())
+          | \(([a-j])\),?\ (?![-+*/=^]) | <([A-J])>$
           | ([A-J])(?:$|:\ ?|\ -\ (?=\w\w)|\ ?\((?=[^)]{3})|\ is\ (?:the\ )?(?:correct|right|best)\b
-                     |,\ (?=[a-z]{3})|\ (?=["“])|[、,](?=[^\0-\x7f]{2})) )""",
+                     |[,;]\ (?=[a-z]{2})|\ (?:as|which)\ |\ (?=["“])|[、,](?=[^\0-\x7f]{2})) )""",
     re.VERBOSE,
 )
-_WITH_STOP = re.compile(r"([A-J])(?:\. |\.(?=[^\0-\x7f])|, (?=[A-Z][a-z]))(?![A-Z]\.)(.+)")
+_WITH_STOP = re.compile(r"([A-J])(?:\. |\.(?=[^\0-\x7f])|, (?=[A-Z][a-z]|\d[^,]*$))(?![A-Z]\.)(.+)")
 _NAME = re.compile(
     r"(?:[a-z]{3,}|(?:(?:v[ao]n|d[aeiu]|l[ae]|and|&|[^\W\da-z][\w.'-]*+) ?){1,4})(?:$|,|\()"
 )
+_NAME_IN_A_CLAUSE = re.compile(
+    r"[A-Z][a-z]{3,} (?:was|wrote|won|[a-z]+ed) |[a-z]+(?:us|is|ae|ans|um) "
+)
 _COMMON_NOUN = re.compile(r"[A-Za-z]{4,}(?:ment|logy|[ts]ion|ism|ity|ness|ive|ical|ous)s?\b")
-_ANOTHER = Phrase(r"(?:^\W*|(?:[,;/&]|<<and>>|<<or>>)(?: \w+)? )(?-i:\(?([A-Ja-j])\)|([A-J])\. )")
+_ANOTHER = Phrase(r"(?:^\W*|(?:[,;/&]|<<and>>|<<or>>)(?: \w+)? )(?-i:\(?([A-Ja-j])\)|([A-J])[.:] )")
 _JOINED = Phrase(
     r"\W*(?:<<and>>|<<or>>)(?: \w+)? ?\(?(?-i:[A-J])\b|\W*is (?:not|incorrect|wrong)\b"
 )
@@ -55,7 +59,7 @@ def read_letter(text: str, writing: Writing | None = None) -> str | None:
 def letter_and_name(answer: str) -> tuple[str, str] | None:
     """Split an answer such as ``B. Paris``, which is an option or else a name with an initial."""
     stopped = _WITH_STOP.match(answer)
-    if stopped and answer[1] == "." and not _goes_on_to_a_later_letter(stopped[1], stopped[2]):
+    if stopped and not _goes_on_to_a_later_letter(stopped[1], stopped[2]):
         return stopped[1], stopped[2]
     return None
 
@@ -76,7 +80,8 @@ def several_letters(answer: str) -> str | None:
 
 
 def _may_be_a_name(text: str) -> bool:
-    return bool(_NAME.match(text)) and not _COMMON_NOUN.search(text)
+    name = _NAME.match(text) or _NAME_IN_A_CLAUSE.match(text)
+    return bool(name and not _COMMON_NOUN.search(name[0]))
 
 
 def _goes_on_to_a_later_letter(letter: str, rest: str) -> bool:

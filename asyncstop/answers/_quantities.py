@@ -26,7 +26,8 @@ _MONEY_SCALES = {"k": 10**3, "m": 10**6, "mm": 10**6, "b": 10**9, "t": 10**12}
 _EXPONENT = r"(?:\^\{?-?[1-4]\}?|(?<=m)[23]\b)"
 _AFTER = Phrase(
     rf"""(?: \ ?(?:[%‰¢€£$¥₽°Ω]|{SYMBOL}(?![A-Za-z])|[gL]\b|[{UNSPACED}\u0430-\u044f])
-           | \ [mgshlNJWVKACF]\b | \ [^\W\da-zA-Z]  # a symbol that could be a variable if joined on
+           | \ (?:[mgshlNJWVKACF]\b|m(?=[23]))  # a symbol that could be a variable if joined on
+           | \ [^\W\da-zA-Z]
            | \ ?/\ ?(?:[^\W\d]{{2}}|h\b)  # a rate
            | [ -]\(?[^\W\d]{{3}} | \ [^\W\d]{{1,2}}\ [^\W\d]{{2}} | ,\ (?=[a-z]+\ [a-z])  # words
            | \ \((?:{SYMBOL}|[%$€gm]|in\ ) )
@@ -38,6 +39,7 @@ _WORDS = re.compile(r"(?:[^\W\d_]|[ ',.-])+ ?[:=]? ?")
 _STATES_IT = Phrase(r"(?:<<copula>>(?: <<lead_in>>)?|\w\w ?[:=]) ?$")
 _IN_A_SENTENCE = re.compile(r"\w ?[ ,] ?[^\W\dA-Z\u0410-\u042f]+ $")
 _QUALIFIER = Phrase("<<qualifier>>")
+_NOT_A_UNIT = Phrase(r" \(?(<<not_a_unit>>)")
 _SPELT_COUNT = re.compile(r"([A-Za-z]+(?:-[a-z]+)?)( [a-z]{3}[a-z ]*)?")
 _MINUS = Phrase(r"^<<minus>> ?(?=[\d$€£])")
 
@@ -58,7 +60,9 @@ class Quantity(NamedTuple):
     @property
     def qualifiers(self) -> list[str]:
         """The words, such as "loss" or "at least", that make it another answer than its number."""
-        return qualifiers(self.before) + qualifiers(self.after)
+        scale_or_month = self.after and _NOT_A_UNIT.pattern.match(self.after)
+        following = [scale_or_month[1].lower()] if scale_or_month else []
+        return qualifiers(self.before) + following + qualifiers(self.after)
 
 
 def qualifiers(text: str) -> list[str]:

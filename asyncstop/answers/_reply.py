@@ -32,6 +32,7 @@ _ONLY_WRAPPING = re.compile(
 )
 _ANSWER_FIELD = Phrase(r"(?:(?:final|correct) ?)?<<answer>>(?: final\w?)?")
 _ERROR_FIELDS = {"error", "type", "code", "status", "message"}
+_JSON_HERE = "\ufffc"  # stands in for the JSON while the prose around it is read
 _ARGUMENTS = ("arguments", "parameters", "input", "args")
 
 
@@ -60,7 +61,11 @@ def stated(text: str, *, bare: bool = True) -> Statement | Unread:
     found = _stated(text, bare=bare)
     if isinstance(found, Statement) and not found.is_data and _only_declines(found.text):
         return Unread("the reply declines to answer")
-    if isinstance(found, Statement) and len(found.text) > 2 and _EITHER.pattern.fullmatch(found.text):
+    if (
+        isinstance(found, Statement)
+        and len(found.text) > 2
+        and _EITHER.pattern.fullmatch(found.text)
+    ):
         return Unread("the reply does not choose between two options")
     return found
 
@@ -105,12 +110,9 @@ def json_field(value: Any, names: Phrase) -> Any:
 
 def _stated(text: str, *, bare: bool) -> Statement | Unread:
     reply = strip_reasoning(text)
-    if _MAY_HAVE_JSON.search(text) and (document := find_json(text)):
-        if from_json := _in_json(document, reply, bare=bare):
-            return from_json
-        reply = f"{document.before}\n{document.after or ''}".strip()
-        if not find_mark(reply):
-            return Unread("the reply marks no answer")
+    document = find_json(text) if _MAY_HAVE_JSON.search(text) else None
+    if document and (from_json := _with_json(document, reply, bare=bare)):
+        return from_json
     mark = find_mark(reply)
     if mark and mark.text:
         return Statement(mark.text, Writing(reply, mark.language))
@@ -128,31 +130,29 @@ def _stated(text: str, *, bare: bool) -> Statement | Unread:
     )
 
 
-def _in_json(document: Document, reply: str, *, bare: bool) -> Statement | Unread | None:
-    """Return what a reply's JSON says, or ``None`` if its prose is to be read instead."""
-    writing = Writing(reply)
-    alone = _ONLY_WRAPPING.fullmatch(document.before + (document.after or ""))
-    value = data_in(document.json)
-    if document.after and (later := find_mark(document.after)) and later.text:
-        return Statement(later.text, Writing(reply, later.language))
+def _with_json(document: Document, reply: str, *, bare: bool) -> Statement | Unread | None:
+    """Return what a reply with JSON in it states, or ``None`` if that only looked like JSON."""
+    before, after, value = document.before, document.after or "", data_in(document.json)
+    alone = _ONLY_WRAPPING.fullmatch(before + after)
+    mark = find_mark(before + _JSON_HERE + after)
+    marked = mark.text if mark else ""
+    writing = Writing(reply, mark and mark.language)
+    if mark and marked and mark.at > len(before):
+        return Statement(marked, writing)
     if value is ...:
-        return (
-            Unread("the JSON is cut short or malformed") if alone or '"answer"' in reply else None
-        )
+        broken = alone or '"answer"' in reply
+        return Unread("the JSON is cut short or malformed") if broken else None
     if _is_call(value):
         return Statement(_written([*_calls_in(document.earlier), value]), writing, is_data=True)
     if (field := json_field(value, _ANSWER_FIELD)) is not ...:
         return _from_field(field, writing)
     if alone and isinstance(value, dict) and value.get("error") and value.keys() <= _ERROR_FIELDS:
         return Unread("the reply is an error message")
-    if (alone and bare) or _ends_with_a_cue(document.before):
+    if (alone and bare) or plain(marked) == _JSON_HERE:
         return Statement(_written([value]), writing, is_data=True)
-    return None
-
-
-def _ends_with_a_cue(prose: str) -> bool:
-    mark = find_mark(re.sub(r"\s*(?:```\w*\s*)?$", " 0", prose[-200:], count=1))
-    return mark is not None and mark.text == "0"
+    if marked:
+        return Statement(marked.replace(_JSON_HERE, _written([value])), writing)
+    return Unread("the reply marks no answer")
 
 
 def _from_field(field: Any, writing: Writing) -> Statement | Unread:

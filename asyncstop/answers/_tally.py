@@ -5,7 +5,7 @@ transitive, and an answer joins a group only if it agrees with every member.
 """
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from asyncstop.answers._canonical import MATHS, WORD, formula_and_unit
@@ -30,12 +30,11 @@ class Described(NamedTuple):
     after: str
 
 
-def key_of(answer: Any) -> Hashable:
+def key_of(answer: str) -> str | Described:
     """Return what is counted for a canonical answer."""
-    if not isinstance(answer, str):  # as a recording may hold
-        answer = str(answer)
+    answer = str(answer)  # a recording may hold a number
     if _INTEGER.fullmatch(answer) or answer.startswith(_JSON):
-        return answer  # type: ignore[no-any-return]
+        return answer
     if len(answer) == 1 and answer.isascii():
         return fold(answer)
     if quantity := read_quantity(answer):
@@ -59,7 +58,7 @@ def fold(answer: str) -> str:
     return _ARTICLE.sub("", answer.casefold())
 
 
-def value_of(key: Any) -> Any:
+def value_of(key: str | Described) -> str:
     """Return a key without the words around its value."""
     return key.value if isinstance(key, Described) else key
 

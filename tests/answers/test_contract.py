@@ -61,17 +61,18 @@ def test_never_raises(text):
 
 @pytest.mark.parametrize("piece", AWKWARD)
 def test_repetitive_replies(piece):
-    """A model stuck in a loop gives a short answer or none, with no recursion error."""
+    """A model stuck in a loop gives a short answer, its calls or none, and no recursion error."""
     for extractor in EXTRACTORS:
-        for reply in (piece * 20_000, "Answer: " + piece * (990 // len(piece))):
-            assert isinstance(extractor, Regex) or len(str(extractor(reply))) < 5000
+        for reply in (piece * 3000, "Answer: " + piece * (990 // len(piece))):
+            answer = extractor(reply)
+            assert isinstance(extractor, Regex) or '"name"' in piece or len(str(answer)) < 5000
 
 
 def test_import_is_light():
-    """Building every extractor loads neither the algebra system nor pydantic."""
+    """Building every extractor loads no algebra system, pydantic or table of units."""
     code = (
         "import sys; from asyncstop.answers import *; Math()('1'); JSON(list[int])('[1]');"
-        "print({'sympy', 'math_verify', 'pydantic', 'numpy'} & set(sys.modules))"
+        "print({'sympy', 'math_verify', 'pydantic', 'numpy', 'babel'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 

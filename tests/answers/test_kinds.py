@@ -75,6 +75,10 @@ No. 5 on the list | No. 7 on the list | No
 > ] | ] | ) ] | ] ) | > | < | >= | <= | + | -
 < 5 | > 5 | 5 | >= 5 | != 5 | x > 5 | x < 5 | y > 5
 A+ | A- | A | C# | C++ | C | O+ | O- | B♭ | B
+A. Lincoln was president | A. Johnson was president | B. subtilis bacteria | B. cereus bacteria
+A: 5, B: 6 | A: 5, B: 7 | C, Python | C, Java
+red, as well as blue | red, as well as green | flat since March | flat since May
+3 | 3 Mill. | 3 Trillionen | 3 trilioni | 3 тысячам | 3 Hunderttausend | 3 Mds
 Co | CO | R | r
 A, C | A, B | A | A, B, C | C, A, B
 (a) 5, (b) 6 | (a) 5, (b) 7
@@ -91,7 +95,7 @@ TOGETHER = r"""
 7 | 7个 | 7个苹果 | 7 個 | 7つ | 7개 | 7명입니다 | 7 км | 7千米 | 7元 | 七 | семь | seven | seven apples | 7 años
 7 | 7 \mathrm{~kg} | 7\,\text{m/s}^2 | 7 \mathrm{~m} / \mathrm{s} | 7 \, \Omega | 7 \mu m | 7 \text{ square units}
 7 | 7 m² | 7 sq. ft. | 7 km/h | 7 years old | 7 kJ/mol | 7 mol/L | 7 US dollars | USD 7 | 7 (apples)
-7 | She bought 7 tickets. | Mia will need 7 more boxes. | The total cost is $7. | There are 7 cows in total. | Total: 7
+7 | She bought 7 tickets. | Mia will need 7 more boxes. | The total cost is $7. | There are 7 cows in total. | Total: 7 | April has 7 cats. | The bill is $7.
 7 | Sie hat 7 Äpfel. | Il reste 7 pommes. | Quedan 7 manzanas. | У неё осталось 7 яблок. | 一共有7个 | 약 7개
 7 cm | 7 centimeters | 7 centimetres | 7cm | 7 Zentimeter | 7 см | 7厘米 | 7 centímetros | 7.0 \text{ cm} | 7 cm long
 500 mcg | 500 µg | 500 micrograms | 500 \mu g
@@ -162,6 +166,9 @@ READ = r"""
 27 | Answer: a + b + c = 27 | Answer: m+n = 20+7 = 27 | Answer: a - b = 27 | Answer: 2a + b = 27 | Answer: xy = 27 | Answer: a^2+b^2 = 27
 27 | Answer: AB + CD = 27 | Answer: x_1 + x_2 = 27 | Answer: f(2) + f(3) = 27 | Answer: p \cdot q = 27 | Answer: 100a+b = 27
 27 | The student's answer is 5, but the answer is 27. | The answer is://> 27 | The answer is the following://27
+27 | <answer type="int">27</answer> | <Antwort>27</Antwort> | <solution>27</solution> | Die Lösung ist 27. | The answer in cm is 27.
+27 | #### 27////How many legs have two cats?//#### 8 | #### 8//Wait, is that really right here?//#### 27
+C | The answer is (C) - it fits | The answer is C as it fits. | The answer is ultimately (C). | The answer is (c), Paris.
 1200 | \boxed{12}//Answer: 1,200 | Antwort: 1.200 | Respuesta: 1.200 | Réponse : 1 200 | Resposta: 1.200,00 | Risposta: 1.200
 3.5 | Respuesta: 3,5 | Réponse : 3,5 | Ответ: 3,5 | Resposta: 3,50 | Risposta: 3,5 | Antwort: 3.5 | \boxed{2.5}//The answer is 3.5.
 0.125 | Antwort: 0,125 | Antwort: 0.125 | Ответ: 0,125 | Answer: 0,125
@@ -253,6 +260,9 @@ def test_the_language_of_the_working_decides_the_decimal_mark():
         ('Given {"answer": 1}, add one.\nAnswer: 2', "2"),
         ('Answer: {"x": 1,\n"y": 2}', '{"x":1,"y":2}'),
         ('The answer is 3, as in {"note": "the answer is 9"}', "3"),
+        ('Answer: print({"a": 1})', 'print({"a":1})'),
+        ('\\boxed{["a", "B"]}', '["a","B"]'),
+        ('It prints {"a": 1 and so on.\nAnswer: 2', "2"),
         ('<tool_call>{"name": "f", "arguments": {"answer": 1}}</tool_call>',
          '{"arguments":{"answer":1},"name":"f"}'),
     ],
@@ -309,6 +319,7 @@ def test_ratings(row, scale):
         ("Her first score: 2\nHer second score: 4\nThe answer is 3.", 3, 3),
         ("Score: 2\nAnswer: 3", 3, 3),
         ("Answer: $200 loss", None, None),
+        ("Answer: x - y = 5", 5, 5),
     ],
 )
 def test_scale(reply, scaled, unscaled):
