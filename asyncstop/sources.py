@@ -251,9 +251,12 @@ def trace_seed(seed: int, index: int) -> int:
     return (int.from_bytes(base) + index) % 2**31
 
 
+_UNDESCRIBED = SourceInfo()
+
+
 def describe(source: Source) -> SourceInfo:
     """What is known about `source`: nothing, unless it is a `DescribedSource`."""
-    return source.info if isinstance(source, DescribedSource) else SourceInfo()
+    return source.info if isinstance(source, DescribedSource) else _UNDESCRIBED
 
 
 NEARLY_ZERO = 0.01

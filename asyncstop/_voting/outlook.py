@@ -120,7 +120,8 @@ def look_ahead(column: Column, endings: Endings, launched: int) -> Outlook:
     needed = budget
     winners: set[Hashable] = set() if endings.may_settle else {ANYONE}
     hopeless = endings.abstain is not None
-    for here in prospects(column):
+    ahead = prospects(column)
+    for here in ahead:
         ends = endings.could_end(here)
         if ends or here.pending >= FARTHEST or endings.is_uncatchable(here):
             needed = min(needed, here.read)
@@ -130,9 +131,12 @@ def look_ahead(column: Column, endings: Endings, launched: int) -> Outlook:
         hopeless = hopeless and not (ends and endings.could_pass(here))
         if ends and endings.must_end(here):
             return Outlook(needed, here.read, _is_one(winners), hopeless, here.read - start)
-        far_enough = here.read >= max(launched, needed) or here.pending >= FARTHEST
-        if far_enough and not (hopeless or _is_one(winners)):
+        if here.read >= needed and not (hopeless or _is_one(winners)):
             break
+    # All that is left to learn is whether some of the launched traces will never be read.
+    while here.read < launched and here.pending < FARTHEST:
+        if endings.must_end(here := next(ahead)):
+            return Outlook(needed, here.read, effort=here.read - start)
     return Outlook(needed, budget, effort=here.read - start)
 
 

@@ -185,6 +185,8 @@ def likely_read(column: Column, stop: Stop) -> int:
     known = Counter(entry for entry in later if entry is not PENDING)
     leads = [tally.counts[key] + n for key, n in known.items() if not isinstance(key, NoKey)]
     dissent = len(tally.slots) + known.total() - max([tally.margin[0], *leads])
+    if not dissent:
+        return stop.forecast(column, 2)
     earliest = stop.forecast(column, 0)
     distance = column.between(len(tally.slots), earliest).count(PENDING)
     return stop.forecast(column, 2 + min(2 * dissent, max(0, distance - 2) ** 2))

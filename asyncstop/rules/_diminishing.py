@@ -3,8 +3,8 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import NamedTuple, final
+from functools import cached_property, lru_cache
+from typing import final
 
 from asyncstop.rules.prospects import ANYONE, Column, Prospect
 from asyncstop.rules.stopping import Stop, first_stop
@@ -22,7 +22,8 @@ _MOST_TRIED = 4
 """With more pending traces than this, we assume the worst instead of trying each way."""
 
 
-class _Votes(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Votes:
     """The votes for the leader, the runner-up and all the rest, after `read` traces."""
 
     lead: int
@@ -31,7 +32,7 @@ class _Votes(NamedTuple):
     read: int
     budget: int
 
-    @property
+    @cached_property
     def are_enough(self) -> bool:
         """Whether more would hardly change the chance that the leader is right."""
         scale = max(1.0, self.budget / DEFAULT_BUDGET)
@@ -39,20 +40,24 @@ class _Votes(NamedTuple):
         left = span - self.read - self.others / 2
         return (self.lead - self.rival) * span >= _MARGIN * math.sqrt(scale) * left
 
-    @property
+    @cached_property
     def are_clear(self) -> bool:
         """Whether the lead passes a tie's standard deviation, with third answers counted twice."""
         margin = self.lead - self.rival
         return margin > 0 and margin**2 > self.lead + self.rival + 2 * self.others
 
-    @property
+    @cached_property
     def decide(self) -> bool:
         return self.are_clear and (self.read == self.budget or self.are_enough)
 
-    @property
+    @cached_property
     def never_agree(self) -> bool:
         patience = _PATIENCE * math.sqrt(max(1.0, self.budget / DEFAULT_BUDGET))
         return self.lead <= 1 and self.read >= patience
+
+
+_votes = lru_cache(maxsize=1 << 13)(_Votes)
+"""Planning asks about the same few counts again and again."""
 
 
 @final
@@ -68,10 +73,10 @@ class DiminishingReturns(Stop):
     """
 
     def __call__(self, tally: Tally, /) -> bool:
-        return _Votes(*tally.margin, len(tally.slots), tally.budget).decide
+        return _votes(*tally.margin, len(tally.slots), tally.budget).decide
 
     def gives_up(self, tally: Tally) -> bool:
-        votes = _Votes(*tally.margin, len(tally.slots), tally.budget)
+        votes = _votes(*tally.margin, len(tally.slots), tally.budget)
         return votes.are_enough or votes.never_agree
 
     # For both `are_enough` and `are_clear`, a pending trace does most good as a vote for the
@@ -102,7 +107,7 @@ class DiminishingReturns(Stop):
 
     def forecast(self, column: Column, setbacks: int) -> int:
         def stops(here: Prospect, lead: int, rival: int) -> bool:
-            hoped = _Votes(lead, rival, here.others, here.read, column.tally.budget)
+            hoped = _votes(lead, rival, here.others, here.read, column.tally.budget)
             return (lead >= rival and hoped.are_enough) or _never_agree(here)
 
         return first_stop(column, setbacks, stops)
@@ -111,7 +116,7 @@ class DiminishingReturns(Stop):
 def _after(prospect: Prospect, *, won: int = 0, lost: int = 0) -> _Votes:
     """The votes if the leader `won` some of the pending ones, and `lost` some to the runner-up."""
     lead, rival = prospect.lead + won, prospect.rival + lost
-    return _Votes(lead, rival, prospect.others, prospect.read, prospect.column.tally.budget)
+    return _votes(lead, rival, prospect.others, prospect.read, prospect.column.tally.budget)
 
 
 def _never_agree(prospect: Prospect) -> bool:
@@ -121,7 +126,7 @@ def _never_agree(prospect: Prospect) -> bool:
 def _overtaken(prospect: Prospect) -> _Votes:
     """The votes if all the pending ones went to the runner-up."""
     lead, rival = prospect.rival + prospect.pending, prospect.lead
-    return _Votes(lead, rival, prospect.others, prospect.read, prospect.column.tally.budget)
+    return _votes(lead, rival, prospect.others, prospect.read, prospect.column.tally.budget)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -134,7 +139,7 @@ def _may_be_unclear(best: _Votes, pending: int) -> bool:
             rival = best.rival + against
             # Third answers make a lead less clear and the end nearer, so all the rest give one.
             others = best.others + (missed - against if rival else 0)
-            votes = _Votes(best.lead - missed, rival, others, best.read, best.budget)
+            votes = _votes(best.lead - missed, rival, others, best.read, best.budget)
             if votes.are_enough and not votes.are_clear:
                 return True
     return False

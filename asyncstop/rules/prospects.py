@@ -91,19 +91,21 @@ def prospects(column: Column) -> Iterator[Prospect]:
     def rank(key: Hashable) -> tuple[int, int]:
         return ranks.get(key) or tally.rank(key)
 
-    top_two, votes, lost, pending = tally.top_two, len(tally.ballots), tally.lost, 0
-    (lead, first), (rival, second) = map(rank, top_two)
-    for place, entry in zip(
-        range(start, tally.budget), chain(later, repeat(PENDING)), strict=False
+    top_two, others, lost, pending = tally.top_two, tally.margin[2], tally.lost, 0
+    (lead, first), (rival, second) = rank(top_two[0]), rank(top_two[1])
+    wins_ties = first > max(second, -start)
+    for read, entry in zip(
+        range(start + 1, tally.budget + 1), chain(later, repeat(PENDING)), strict=False
     ):
-        if isinstance(entry, NoKey):
-            pending += entry is PENDING
+        if entry is PENDING:
+            pending += 1
+        elif isinstance(entry, NoKey):
             lost += entry is LOST
         else:
             before, order = rank(entry)
-            ranks[entry] = before + 1, order if before else -place
-            votes += 1
+            ranks[entry] = before + 1, order if before else 1 - read
+            votes = lead + rival + others + 1
             top_two = promote(entry, top_two, rank)
-            (lead, first), (rival, second) = map(rank, top_two)
-        others, wins_ties = votes - lead - rival, first > max(second, -start)
-        yield Prospect(column, place + 1, top_two[0], lead, rival, others, lost, pending, wins_ties)
+            (lead, first), (rival, second) = rank(top_two[0]), rank(top_two[1])
+            others, wins_ties = votes - lead - rival, first > max(second, -start)
+        yield Prospect(column, read, top_two[0], lead, rival, others, lost, pending, wins_ties)
