@@ -21,6 +21,7 @@ _FILLER = Phrase(
 )
 _ENDING = Phrase(r"(?<=\S),? ?<<ending>>$")
 _REASON = Phrase(r"(?<=\S),? ?<<because>>(?=.)")
+_FEW_WORDS = re.compile(r"(?:,? [^\W\d]+){1,3}")
 _DASH = re.compile(r" ?— ?| - (?=[A-Za-z]{2,} )")
 _ASIDE = re.compile(r" ?\(((?:[^()]|\([^()]*\))+)\)$")
 _RESTATES = Phrase(
@@ -76,9 +77,16 @@ def tidy(segment: str) -> str:
     text = plain(segment)
     if not re.search(r"[^\W\d_]{2}|[^\0-\x7f]|~", text):
         return text
-    said = _REASON.pattern.split(_FILLER.pattern.sub("", text), maxsplit=1)[0].removesuffix(" (")
-    said = _ENDING.pattern.sub("", said)
+    said = _ENDING.pattern.sub("", _without_reason(_FILLER.pattern.sub("", text)))
     return text if said == text else plain(said)
+
+
+def _without_reason(text: str) -> str:
+    """Drop the reason for an answer, but not what changes a number, as "which is a loss" does."""
+    said, *reason = _REASON.pattern.split(text, maxsplit=1)
+    if reason and _FEW_WORDS.fullmatch(reason[0]) and qualifiers(reason[0]) and read_quantity(said):
+        return text
+    return said.removesuffix(" (")
 
 
 def formula_and_unit(text: str) -> tuple[str, str]:

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from asyncstop.answers._languages import Phrase, words
+from asyncstop.answers._lists import listed
 from asyncstop.answers._sentences import MAX_ANSWER, first_sentence, inside_wrappers
 
 _MAX_HITS = 100
@@ -35,7 +36,7 @@ PLACEHOLDER = re.compile(
 _LABEL = re.compile(r"[*_ \t]*+[:\uff1a]")
 _AFTER_NOUN = Phrase(
     r"[*_ \t}]*+(?:\([^()\n]{1,40}\)[*_ ]*+)?(?:,? ?<<after_answer>>,?[*_ ]*+){0,2}?"
-    r"(?:(?P<label>[:\uff1a=】]+|\](?!\()|[-\u2013—→](?= ))"
+    r"(?:(?P<label>[:\uff1a=\uff1d】]+|\](?!\()|[-\u2013—→](?= ))"
     r"|(?P<heading>\r?\n|\.?(?<=[ .])(?= ?-?\d+\.?$))"
     r"|<<is>>(?:[*_ \t]*+[:\uff1a])?)"
 )
@@ -51,12 +52,10 @@ _REMARK = Phrase(r"(?:(?:indeed|also|still) )?<<remark>>")
 _OPENING = Phrase(r"\W*<<opening>>")
 _SUM = re.compile(r"\d ?[-+*/x\u00d7] ?\$?\d.*=|^(?:[A-Za-z']+ ){2,}\$?\d")
 
-_PLAIN_VALUE = re.compile(r"[*_ ]*+(-?\d{1,50}|[A-J]|\([A-J]\))[*_]*+\.?[ \r]*+(?:\n|$)")
-_OPTION_GIVEN = re.compile(r"[Tt]he answer is (\([A-J]\))\.")
+_PLAIN_VALUE = re.compile(r"[*_ ]*+(-?\d{1,50}|[A-J]|\([A-J]\))[*_]*+\.?[ \r]*+(?:\n(?![-\d])|$)")
+_OPTION_GIVEN = re.compile(r"[Aa]nswer(?: is:?|:)[* ]++(\([A-J]\))[*:]*+(?:\.|[ $]*+$|\n)")
 _SECOND_THOUGHTS = Phrase("<<second_thoughts>>")
 _LEAD_IN = re.compile(r"(?:[*_]++(?=\s)|\n> (?=[^\s\])}>])|\s)*+")
-_LIST = re.compile(r"[*_ \r]*+\n\s*+((?: *+(?:[-*•]|\d\d?[.)]) .*+\n?)+)")
-_LETTERED = re.compile(r"[*_ \r]*+\n\s*+((?:[*(]*+[A-J][.)] .*+\n?){2,})")
 _DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|```.*?```", re.DOTALL)
 _END_TAG = re.compile(r"</(?![biu]>|strong>|em>|su[bp]>)\w+>|<eo[a-z]>|\[/[A-Z]+\]|<\|")
 _GOES_ON = Phrase(r"(?:[,;+=]| <<and>>| <<or>>)$")
@@ -110,18 +109,21 @@ def last_cue(reply: str) -> Mark | None:
         elif form or not _REMARK.pattern.match(bare):
             if verdict and is_verdict(text):
                 return verdict
-            return found._replace(text=text if form else _option_before(reply, at, text) or text)
+            return found._replace(text=text if form else option_before(reply, at, text) or text)
     return verdict or found
 
 
-def _option_before(reply: str, at: int, text: str) -> str | None:
+def option_before(reply: str, at: int, text: str) -> str | None:
     """Return the option in "The answer is (D). The answer is 12", of which 12 is only the text."""
     if re.match(r"(?:\w+ ){0,3}?[^\w\s]*[A-J]\b", text):
         return None
     given = list(_OPTION_GIVEN.finditer(reply, max(at - 2 * MAX_ANSWER, 0), at))
-    if not given or _SECOND_THOUGHTS.pattern.search(reply, given[-1].end(), at):
-        return None
-    return given[-1][1]
+    return given[-1][1] if given and not has_second_thoughts(reply[given[-1].end() : at]) else None
+
+
+def has_second_thoughts(text: str) -> bool:
+    """Say whether ``text`` may take back what came before it."""
+    return bool(_SECOND_THOUGHTS.pattern.search(text))
 
 
 def is_verdict(text: str) -> bool:
@@ -188,11 +190,8 @@ def _answer_at(reply: str, start: int, before: str) -> str | None:
     if value := _PLAIN_VALUE.match(reply, start):
         return value[1]
     rest = reply[start : start + 2 * MAX_ANSWER]
-    if items := _LIST.match(rest):  # whose dashes are no minus signs
-        text = ", ".join(line.strip().partition(" ")[2] for line in items[1].strip().split("\n"))
-    elif options := _LETTERED.match(rest):  # several choices, or the question's options again
-        lines = options[1].strip().split("\n")
-        text = ", ".join(lines) if len(lines) < 4 else ""
+    if (items := listed(rest)) is not None:
+        text = items
     elif display := _DISPLAY.match(rest := _LEAD_IN.sub("", rest, count=1)):
         text = display[0]
     else:

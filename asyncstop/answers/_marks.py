@@ -7,8 +7,17 @@ slices of bounded length around a bounded number of hits, so the time is linear 
 import re
 from itertools import islice
 
+from asyncstop.answers._beside import with_unit
 from asyncstop.answers._canonical import canonical
-from asyncstop.answers._cues import PLACEHOLDER, Mark, from_the_end, is_verdict, last_cue
+from asyncstop.answers._cues import (
+    PLACEHOLDER,
+    Mark,
+    from_the_end,
+    has_second_thoughts,
+    is_verdict,
+    last_cue,
+    option_before,
+)
 from asyncstop.answers._languages import Phrase
 from asyncstop.answers._markup import plain
 from asyncstop.answers._options import is_letter
@@ -19,6 +28,7 @@ _BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s{0,8}(?:(\{)|(?<=\s)(-?\d[^\s$]{0
 _BETWEEN_BOXES = Phrase(
     r"(?:[\s$]|\\[()\[\] ,;]|\\q?quad|\\text\{|\})*+(?:,? ?(?:<<and>>|(?P<or><<or>>))|,)"
     r"(?:[\s$]|\\[()\[\] ,;]|\\q?quad|\})*+(?:\w(?:_\w)? ?= ?)?[$ ]*+"
+    r"|[^\n]{0,20}\n\s*+\**(?:part )?\(?(?-i:[b-h]|ii+)\)[^\n]*"  # the next part of the question
 )
 _OPENING_TAG = Phrase(
     r"[<\[] ?(?:(?:final[-_ ]?)?<<answer>>|final|(?P<result><<result>>))"
@@ -36,8 +46,15 @@ _NEW_QUESTION = Phrase(r"[#*\[【 ]{0,6}<<question>> ?\d{0,3}[*]{0,2} ?[:\uff1a\
 _HEADED_LINE = re.compile(r"\n(?=[^\n:\uff1a\]】]{1,24}+[:\uff1a\]】])")
 _CHOICE_AT_END = re.compile(r" [*(]*[A-J][).*]*$")
 _CHOSEN = Phrase(r"(?<!if )<<choosing>> (?:<<option>> )?[*(]*((?-i:[A-J]))[).*]*$")
+_NAMED_LAST = re.compile(
+    r"(?:^|(?:[Ss]o|[Tt]hus|[Hh]ence|[Tt]herefore),? )(?:[Oo]ption )?"
+    r"[*$]*+(\(?[A-J]\)?|-?\d[\d.,/]*+)[*$]*+"
+    r" is (?:the|my|our) (?:(?:correct|right|best|final) )?(?:answer|option|choice)\.?$"
+)
+_AS_AN_OPTION = Phrase(r"(?:(?!\bnot\b|n't).){0,60}?<<option>> [*(]*((?-i:[A-J]))[).*。]*")
 _ANOTHER_QUESTION = Phrase(r"\s*+(?!<<second_thoughts>>)[^\n?]{20,}+\?")
 _FINAL = Phrase(r"<<final>>[ *_]*$")
+_ONLY_WORDS = re.compile(r"[a-z ]{3,}\.?")
 _MAX_HEADED_LINES = 200
 
 
@@ -49,6 +66,8 @@ def find_mark(reply: str) -> Mark | None:
     if mark is None or not mark.text:
         if line := _LAST_LINE.pattern.fullmatch(last_line(reply)):
             return Mark(line[1] or line[2], len(reply) - len(line[0]), "label")
+        if named := _NAMED_LAST.search(last_line(reply)):
+            return Mark(named[1], len(reply) - len(named[0]), "sentence")
         return mark
     return _before_running_on(reply, mark) or mark
 
@@ -71,12 +90,29 @@ def _is_final(reply: str, mark: Mark) -> bool:
 def _last_mark(reply: str) -> Mark | None:
     boxes = [box for find in (_last_box, _last_tag, _last_hashes) if (box := find(reply))]
     if not boxes:
-        return last_cue(reply)
+        return _without_afterthought(reply, last_cue(reply))
     last, end = max(boxes, key=lambda found: found[1])
     later = last_cue(reply[end:])
     if later and later.text and _overrules(later, last.text):
         return later._replace(at=end + later.at)
-    return last
+    if not last.text or reply[end : end + 1] != "}":
+        return last
+    before, after = reply[: last.at], reply[end + 1 :]
+    if option := _AS_AN_OPTION.pattern.fullmatch(after):
+        return last._replace(text=option[1])
+    chosen = option_before(reply, last.at, plain(last.text))
+    return last._replace(text=chosen or with_unit(last.text, before, after))
+
+
+def _without_afterthought(reply: str, last: Mark | None) -> Mark | None:
+    """Return the 8 of "Answer: 8. The answer is even", where the last cue only describes it."""
+    if not last or last.kind != "sentence" or not _ONLY_WORDS.fullmatch(last.text):
+        return last
+    earlier = last_cue(reply[: last.at])
+    if not earlier or earlier.kind != "label" or not read_quantity(plain(earlier.text)):
+        return last
+    changed = has_second_thoughts(reply[earlier.at :]) or _overrules(last, earlier.text)
+    return last if changed else earlier
 
 
 def _overrules(later: Mark, boxed: str) -> bool:

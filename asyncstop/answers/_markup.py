@@ -26,6 +26,7 @@ _SYMBOLS = str.maketrans(
     }
 )
 _SUPERSCRIPT = re.compile("⁻?[⁰¹²³⁴-⁹]+")
+_BASE = re.compile("(?<=[0-9])[₀-₉]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _WRAPPER = re.compile(
     r"\\(?:(text(?:bf|it|rm|normal)?|mbox|mathrm)|math(?:bf|it)|boldsymbol|boxed|fbox) ?\{"
@@ -76,6 +77,7 @@ def plain(segment: str) -> str:
     if _PLAIN_ALREADY.fullmatch(segment):
         return segment.rstrip(".")
     text = _SUPERSCRIPT.sub(r"^{\g<0>}", _VULGAR_FRACTION.sub(r" \g<0>", segment))
+    text = _BASE.sub(r"_{\g<0>}", text)
     text = unicodedata.normalize("NFKC", text.translate(_SYMBOLS)).translate(_SYMBOLS)
     if len(text) > 2 * MAX_ANSWER:  # one ligature can stand for eighteen characters
         return ""

@@ -19,7 +19,7 @@ _FUNCTION = re.compile(
 _MISREAD = re.compile(
     r"""[^\W\d_]{4} | ^[^\W\d_]{3}$ | ^[A-Z]{2}$  # words, as "east" would equal "seat"
       | \ [^\W\d_]{2,}\b | [^\W\d_]{3}[ .]
-      | [^\0-\u03ff] | " | % | °
+      | [^\0-\u03ff] | ["'%°]
       | (?<![A-Za-z_^{])\d[\dA-F]*\)?_  # a number in another base
       | \d:\d\d | ^\d+([-/.])\d+\1\d+$ | ^[\d.]+-[\d.]+$  # a time, a date or a range
       | \d\ \d""",
@@ -85,6 +85,8 @@ class Math:
             return True
         if all(map(_NUMBER.fullmatch, pair)) or not all(map(_is_mathematics, pair)):
             return False
+        if any(value.startswith(r"\{") for value in pair) and any(v[0] in "([" for v in pair):
+            return False  # math-verify takes the set {1, 2} for the pair (1, 2).
         from asyncstop.answers._math_pool import ask  # only now is subprocess needed
 
         # Each alone first: a hopeless expression then costs the time limit once, not once a rival.
@@ -107,4 +109,8 @@ class Math:
 
 
 def _is_mathematics(value: str) -> bool:
+    items = [] if re.search(r"[(\[]", value) else value.split(",")
+    # math-verify reads a list as a set, and works out a remainder without keeping its modulus.
+    if len(set(items)) < len(items) or re.search(r"\\[bp]?mod", value):
+        return False
     return not _MISREAD.search(_FUNCTION.sub("", value))

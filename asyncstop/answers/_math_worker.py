@@ -20,6 +20,7 @@ def _latex(text: str) -> str:
     )
     # It also takes R and r for one variable.
     text = re.sub(r"(?<![\\A-Za-z{])[A-Z](?![A-Za-z_(])", lambda m: f"{m[0]}_{{99}}", text)
+    text = re.sub(r"\\[A-Z][a-z]+(?![A-Za-z_({])", lambda m: f"{m[0]}_{{99}}", text)
     text = re.sub(r"(?<![\\a-z])pi(?![a-z])", r"\\pi ", text)
     return rf"$\boxed{{{text}}}$"
 

@@ -53,7 +53,8 @@ class Number:
     def _read(self, text: str) -> Fraction | Unread:
         found = stated(text)
         answer = self._in_answer(found) if isinstance(found, Statement) else found
-        rating = find_rating(text, anywhere=self.scale is not None or isinstance(answer, Unread))
+        anywhere = self.scale is not None or isinstance(answer, Unread)
+        rating = find_rating(text, self.scale, anywhere=anywhere)
         if not (read := rating or answer) or isinstance(read, Unread):
             return read
         value, top = read

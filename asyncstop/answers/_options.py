@@ -10,7 +10,8 @@ _MARKED = re.compile(
     r"""(?: [(\[{【]{1,2}([A-Za-z])[)\]}】]{1,2}$ | \$([A-J])$ | ([A-Ja-j])\)(?:$|\ )
           | [(\[]([A-Z])[)\]](?![-+*/=^(]|\ [-+*/=^]\ ?(?:[a-z]\b|\())
           | \(([a-j])\),?\ (?![-+*/=^]) | <([A-J])>$
-          | ([A-J])(?:$|:\ ?|\ -\ (?=\w\w)|\ ?\((?=[^)]{3})|\ is\ (?:the\ )?(?:correct|right|best)\b
+          | ([A-J])(?:$|:(?![\\/])\ ?|\ -\ (?=\w\w)|\ ?\((?=[^)]{3})
+                     |\ is\ (?:the\ )?(?:correct|right|best)\b
                      |[,;]\ (?=[a-z]{2})|\ (?:as|which)\ |\ (?=["“])|[、,](?=[^\0-\x7f]{2})) )""",
     re.VERBOSE,
 )
@@ -24,7 +25,7 @@ _NAME_IN_A_CLAUSE = re.compile(
 _COMMON_NOUN = re.compile(r"[A-Za-z]{4,}(?:ment|logy|[ts]ion|ism|ity|ness|ive|ical|ous)s?\b")
 _ANOTHER = Phrase(r"(?:^\W*|(?:[,;/&]|<<and>>|<<or>>)(?: \w+)? )(?-i:\(?([A-Ja-j])\)|([A-J])[.:] )")
 _JOINED = Phrase(
-    r"\W*(?:<<and>>|<<or>>)(?: \w+)? ?\(?(?-i:[A-J])\b|\W*is (?:not|incorrect|wrong)\b"
+    r"\W*(?:<<and>>|<<or>>|then)(?: \w+)? ?\(?(?-i:[A-J])\b|\W*is (?:not|incorrect|wrong)\b"
 )
 _SEPARATOR = Phrase(r"<<option>>|(?-i:(?![A-Z]))<<and>>|\bboth\b|[,;&()、 ]")
 
@@ -86,7 +87,8 @@ def _may_be_a_name(text: str) -> bool:
 
 def _goes_on_to_a_later_letter(letter: str, rest: str) -> bool:
     """Say whether an answer has several parts. An earlier letter is in "(D) both (A) and (B)"."""
-    if letter.islower() and f"{chr(ord(letter) + 1)})" in rest:
+    following = "ii" if letter == "i" else chr(ord(letter) + 1)
+    if (letter.islower() and f"{following})" in rest) or rest.split()[1:2] == [f"({following})"]:
         return True
     return any(
         (other[1] or other[2]) > letter or not other.start()

@@ -4,6 +4,7 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
+from asyncstop.answers._cues import Mark
 from asyncstop.answers._languages import Phrase
 from asyncstop.answers._marks import find_mark
 from asyncstop.answers._near_json import find_json
@@ -20,7 +21,8 @@ _VALUE = (
 )
 _RATING = Phrase(rf"[*\[$ ]*+{_VALUE}")
 _LABELLED = Phrase(
-    r"<<rating>>[*_ ]*+(?:[(\[][^()\[\]\n]{1,30}[)\]][*_ ]*+|out of \d+ ?)?"
+    r"(?:<<rating>>|overall(?=[*_ ]*+[-:]))[*_ ]*+"
+    r"(?:[(\[][^()\[\]\n]{1,30}[)\]][*_ ]*+|out of \d+ ?)?"
     rf"(?P<joint>[:\uff1a=>]|-(?= )|\n|(?:<<is>>|of)[ :]*+(?:an? )?)?[\s*_\[$]*+{_VALUE}"
 )
 _BRACKETED = Phrase(rf"(?:\[\[ ?|\[RESULT\]:? ?\(?){_VALUE}(?!, ?\d)")
@@ -29,12 +31,15 @@ _SPOKEN = Phrase(
     r"(?(top)|(?= ?(?:[.,;!\n]|$|stars?|points?|on a|for|分)))"
 )
 _ALONE = Phrase(rf"(?m:^)[*# ]*+{_VALUE}(?(top)|(?!))")
+_FIRST_LINE = Phrase(rf"\A[*# ]*+{_VALUE}\r?\n")
+_OUT_OF = Phrase(rf"(?<![\w.,/-]){_VALUE}(?(top)|(?!))")
 _STARS = re.compile("(?:⭐\ufe0f?|★){1,10}☆{0,9}")
 _HEADS_LINE = Phrase(r"(?:^|[\n.!。])[^\w\n]*(?:(?:my|the) )?(?:<<final>> ?){0,2}$")
-_OVERALL = Phrase(r"<<final>>(?: \w+)?[ *_]*$")
+_OVERALL = Phrase(r"<<final>>(?: \w+)?[ *_:,]*$")
 _NOT_ITS_OWN = Phrase(
     r"(?:<<supposing>>|\bnot\b|n't|\b(?:maximum|perfect|full|confidence)\b)[^.,\n]{0,30}$"
 )
+_GOES_ON = re.compile(r"[^\n}]{1,100}\}\S{0,4}(?: [^\W\d]+){2}")
 _FIELD = Phrase(r"(?:<<final>> ?)?<<rating>>|<<final>>")
 
 
@@ -51,10 +56,11 @@ def read_rating(text: str) -> Rating | None:
     return _rating(match) if match and match["top"] else None
 
 
-def find_rating(text: str, *, anywhere: bool) -> Rating | None:
+def find_rating(text: str, scale: float | None, *, anywhere: bool) -> Rating | None:
     """Return a reply's overall rating, unless it goes on to mark an answer.
 
     Args:
+        scale: The top of the scale that was asked for. Any number out of that is a rating.
         anywhere: Also read a rating in the middle of a sentence, which in a reply that has another
             number as its answer may be only a step, as in "her score is 80".
     """
@@ -67,17 +73,16 @@ def find_rating(text: str, *, anywhere: bool) -> Rating | None:
     if len(reply) > 2 * _LOOKED_AT:
         reply = f"{reply[:_LOOKED_AT].rpartition(' ')[0]}\n{reply[-_LOOKED_AT:]}"
     mark = find_mark(reply)
-    after = (
-        mark.at if mark and mark.text and mark.kind != "sentence" and not _quotes(mark.text) else 0
-    )
+    after = mark.at if mark and _may_be_the_rating(mark, reply, is_judge=scale is not None) else 0
     if chosen := _headline(reply, after):
         return _rating(chosen)
-    return _in_passing(reply[after:]) if anywhere else None
+    return _in_passing(reply[after:], scale) if anywhere else None
 
 
-def _quotes(answer: str) -> bool:
-    """Say whether a marked answer has no number, and so cannot be the rating."""
-    return not re.search(r"\d", answer)
+def _may_be_the_rating(mark: Mark, reply: str, *, is_judge: bool) -> bool:
+    """Say whether a marked answer is a number, and not one that a judge quotes in a sentence."""
+    quoted = is_judge and mark.kind == "box" and _GOES_ON.match(reply, mark.at)
+    return mark.kind != "sentence" and bool(re.search(r"\d", mark.text)) and not quoted
 
 
 def _headline(reply: str, start: int) -> re.Match[str] | None:
@@ -90,17 +95,19 @@ def _headline(reply: str, start: int) -> re.Match[str] | None:
         if (match["joint"] or "")[:1] in tuple(":\uff1a=>-\n")
         and _HEADS_LINE.pattern.search(_before(match))
     ]
-    overall = [match for match in labelled if _OVERALL.pattern.search(_before(match))]
-    return (overall or labelled)[-1] if labelled else None
+    return (_overall(labelled) or labelled)[-1] if labelled else None
 
 
-def _in_passing(reply: str) -> Rating | None:
+def _in_passing(reply: str, scale: float | None) -> Rating | None:
     """Return the overall rating, or the only one. Ratings that differ by criterion are none."""
-    for phrase in (_LABELLED, _SPOKEN, _ALONE):
+    for phrase in (_LABELLED, _SPOKEN, _ALONE, _FIRST_LINE, _OUT_OF):
         found = [
-            m for m in phrase.pattern.finditer(reply) if not _NOT_ITS_OWN.pattern.search(_before(m))
+            match
+            for match in phrase.pattern.finditer(reply)
+            if not _NOT_ITS_OWN.pattern.search(_before(match))
+            and (phrase is not _OUT_OF or (scale and _rating(match).top == scale))
         ]
-        if overall := [match for match in found if _OVERALL.pattern.search(_before(match))]:
+        if overall := _overall(found):
             return _rating(overall[-1])
         if len({_rating(match).value for match in found}) == 1:
             return _rating(found[-1])
@@ -108,6 +115,14 @@ def _in_passing(reply: str) -> Rating | None:
         filled, empty = len(re.findall("[⭐★]", stars[0])), stars[0].count("☆")
         return Rating(Fraction(filled), Fraction(filled + empty) if empty else None)
     return None
+
+
+def _overall(ratings: list[re.Match[str]]) -> list[re.Match[str]]:
+    return [
+        match
+        for match in ratings
+        if match[0].lower().startswith("overall") or _OVERALL.pattern.search(_before(match))
+    ]
 
 
 def _before(match: re.Match[str]) -> str:

@@ -15,8 +15,10 @@ _BLOCKS = [
 ]
 _ANY_TAG = re.compile(r"<[/|A-Za-z]|\[/?THINK|◁")
 _TEMPLATE_TOKEN = re.compile(
-    r"<\|(?:im_end|end|return|eot_id|endoftext|(?:begin|end)_of_solution|(?:START|END)_RESPONSE)\|>"
+    r"<\|(?:im_end|end|return|eot_id|(?:begin|end)_of_solution|(?:START|END)_RESPONSE)\|>"
     r"|<end_of_turn>|</s>\s*+$"
+    # What follows these is no longer the reply.
+    r"|(?:<\|endoftext\|>|(?:<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>)user)(?s:.*)"
 )
 
 
@@ -26,6 +28,8 @@ def strip_reasoning(text: str) -> str:
     Everything before a closing tag with no opener is reasoning, as a chat template may have put the
     opener in the prompt. So is everything after an opening tag that is never closed.
     """
+    if text.startswith("analysis"):  # gpt-oss, from a server that drops its special tokens
+        text = text.rpartition("assistantfinal")[2]
     if not _ANY_TAG.search(text):
         return text.strip()
     for opener, closer in _BLOCKS:

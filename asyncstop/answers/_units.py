@@ -1,7 +1,7 @@
 """Tell whether the words around two equal numbers say the same thing.
 
-The names of units come from Unicode's CLDR, by way of Babel. They are loaded only when two
-answers have the same number and different words. Units are recognised and never converted.
+The names of units come from Unicode's CLDR, by way of Babel. They are loaded only when words
+follow a box, or two answers have the same number and different words. No unit is ever converted.
 """
 
 import re
@@ -38,10 +38,17 @@ def unit_named(words: str) -> str | None:
     return _unit(_tokens(words))[0] or None
 
 
+def is_unit(words: str) -> bool:
+    """Say whether ``words`` are the name of a unit, and no more."""
+    unit, rest = _unit(_tokens(words))
+    return bool(unit) and not rest
+
+
 @lru_cache(maxsize=1024)
 def _meaning(before: str, after: str) -> tuple[str, tuple[str, ...]]:
     unit, rest = _unit(_tokens(after))
-    kept = [word for word in [*_tokens(before), *rest] if not _NEUTRAL.pattern.fullmatch(word)]
+    words = [*_tokens(before), *rest]
+    kept = [w for w in words if w == "A" or not _NEUTRAL.pattern.fullmatch(w)]  # as in "plan A"
     return unit, tuple(map(_stem, kept))
 
 

@@ -10,7 +10,7 @@ _DECIMAL_COMMA = re.compile(r"(?<![\d.,(\[{])\d+,\d\d?(?![\d)\]}]|,\d)")
 _DECIMAL_POINT = re.compile(r"(?<![\d.,])(?:\d+\.\d\d?(?!\d|\.\d)|0\.\d)")
 _EUROS = re.compile(r"\d ?€")
 _OPTIONS = Phrase(
-    r"(?-i:\([A-J]\)|(?:^|\n)\W{0,4}[A-J][.):].*\n)|(?!answer|réponse|antwort)<<option>>"
+    r"(?-i:\([A-J]\)|(?:^|\n)\W{0,4}[A-J][.):].*\n)|(?!answer|réponse|antwort)<<option>>\W{0,3}(?-i:[A-J])\b"
 )
 
 

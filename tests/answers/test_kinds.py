@@ -9,7 +9,7 @@ WORK = "I went through each part of the problem in turn.\n"
 
 
 def together(first, second):
-    answers = [read(text) for text in (first, second)]
+    answers = [read(text.replace("//", "\n")) for text in (first, second)]
     assert None not in answers
     return read.equal(*map(read.key, answers))
 
@@ -88,6 +88,15 @@ x = 1, y = 2 | x = 2, y = 1 | x = 3, y = 2 | 2
 Yes | Yes, but only on Sundays | Yes and no | No
 Paris, Texas | Paris, France | Paris (Ontario) | Paris — Idaho
 1.250 | 1,250 | 1250.5 | 1,25,0
+\boxed{500} mg | $\boxed{500}$ mcg a day | \[ \boxed{500} \text{ g} \] | \$\boxed{500} | \boxed{500}\%
+\boxed{3} | \boxed{3} million | \(\boxed{3}\) billion people | \boxed{3}万 | \boxed{3} BC | \boxed{3} south
+$200 | $200, which is a loss | $200, i.e. a deficit
+Plan A costs $5 | Plan B costs $5
+C:\Users | C:\Temp | C | 10₂ | 102
+(i) 5 (ii) 6 | (i) 5 (ii) 7 | (A) true (B) false | (A) true (B) true | B, then C | B, then D
+x = 1//y = 2 | x = 1//y = 3 | 1//2//3 | 1//2//4 | 1 | //Tom: 5//Ann: 6 | //Tom: 5//Ann: 7
+1. Paris//2. Rome | 1. Paris//2. Oslo | - red//- blue | - red//- green | (a) 5//(b) 6 | (a) 5//(b) 7
+(a) \boxed{4}//(b) \boxed{6} | (a) \boxed{5}//(b) \boxed{6}
 """
 # The first answer of a row shares a tally with each of the others.
 TOGETHER = r"""
@@ -118,6 +127,8 @@ $200 loss | $200.00 loss | a loss of $200 | 200 dollars loss
 A, C | A and C | C, A | (A) and (C) | A & C | A、C | AC | A和C | A und C | A y C | A et C | A и C | Options A and C | both A and C
 A, B, D | A, B and D | D, B, A | A,B,D | A; B; D | (A), (B), and (D)
 B | B. Paris | (B) Paris | B) 42 | b | Option B | [B] | B (Paris) | **B** | $B$ | B选项 | opción B | вариант B
+7 cm | \boxed{7} centimetres tall. | \(\boxed{7}\) ways | \boxed{7} in total | \boxed{7}. Days pass. | \boxed{7} fewer than Ann
+7 | 7, which is odd | 7, not 8 | 7//7 | x = 7//x + 1 = 8 | 7//Confidence: 90% | 7//- it is prime
 Paris | paris | PARIS | "Paris" | «Paris» | Paris, because it is the capital | probably Paris | <b>Paris</b>
 """
 
@@ -182,6 +193,10 @@ C | \boxed{48}//The correct answer is C. | \boxed{48}, so the answer is (C) 48. 
 C | 故选C。 | 故选：C | 正确答案是C项。 | 答案：C。解析：略 | 正解はCです。 | 정답은 C입니다. | 答案是（C） | 答案选C | La respuesta correcta es la opción C.
 C | Die richtige Antwort ist C) Berlin. | A resposta correta é a alternativa C. | Ответ: вариант C | La bonne réponse est la C.
 C | (A) is too small.//The answer is C. Paris | \[ \boxed{\text{(C) } 48} \] | The answer is (C). The answer is 12. | Answer: [[C]] | The answer is near 5 K. So we choose C.
+C | The answer is (C) \boxed{48}. | The answer is (C).//Check: \boxed{48} | \boxed{48}, which is option (C). | So (C) is the correct answer.
+27 | The answer is (C).//Wait, none fits: \boxed{27} | \boxed{27}, which is not option C. | Thus, 27 is the answer. | 答案＝27
+27 | Answer: 27//Note that the answer is odd. | Answer: 27<|im_end|>//<|im_start|>user//Hi//Answer: 3 | Answer: 27<|endoftext|>Answer: 3
+undefined | Answer: 27//Wait, that divides by zero, so the answer is undefined.
 valid | So the answer is valid. | The answer is valid, because both premises hold. | The answer is invalid. Wait, the answer is valid.
 incorrect | The answer is incorrect. | The student's answer is 56. The answer is incorrect. | The answer is **incorrect**.
 wrong | The answer is wrong.
@@ -204,6 +219,7 @@ Something went wrong. | {"error": {"message": "Overloaded", "type": "overloaded_
 I can't help with that. | I'm not able to answer. | No idea. | I do not have that information. | Error 429
 We need to find the | Let x be the number | The total number of | First, add 3 and 4. | Step 1: add | So we have | 3 + 4 = | The area is
 To solve this, start | She has 16 eggs and | Okay, so the user | We start by adding | The cost of the apples is 3 * | Since the train leaves at
+Hmm, let me see | We first compute the area | The problem gives us | Now I | Great question! | Overloaded | Для решения задачи
 Zuerst addieren wir die | Primero, sumamos los | Pour trouver le total, nous | Сначала найдём | 首先，我们计算 | まず、合計を | 먼저 합계를
 {"work": "so the answer is 5", "answer": "1 | {"work": "the answer is 5 | {"answer": null} | <|channel>thought//The answer is 5.
 The answer is (A) or (C). | 答案：A或C | Die Antwort ist nicht 5. | La respuesta no es 5. | 答案不是5。 | Si la respuesta es 5, entonces falla todo el cálculo anterior.
@@ -234,6 +250,17 @@ def test_casts_no_vote(replies):
 def test_short_replies_that_only_look_unfinished(reply):
     """A title or a name is an answer, though it starts or ends as a broken sentence may."""
     assert read(reply) == reply
+
+
+def test_a_word_for_an_option_does_not_make_an_initial_one():
+    """Only a reply that shows lettered options turns "A. Lincoln" into option A."""
+    assert read("He wrote a letter about his choices.\nAnswer: A. Lincoln") == "A. Lincoln"
+    assert read("Option B is too late.\nAnswer: A. Lincoln") == "A"
+
+
+def test_channels_without_their_tokens():
+    """A server may drop the special tokens around gpt-oss's reasoning."""
+    assert read(r"analysisPerhaps \boxed{1}.assistantfinal5") == "5"
 
 
 def test_the_language_of_the_working_decides_the_decimal_mark():
@@ -290,6 +317,7 @@ RATINGS = r"""
 8 | Accuracy score: 6//Style score: 9//Overall score: 8 | Overall score: 8//Style score: 9 | Score: 8//It says the answer is 42.
 8 | Puntuación: 8 | Note : 8/10 | Bewertung: 8 | Nota: 8 | Punteggio: 8 su 10 | Оценка: 8 из 10 | 评分：8分 | スコア：8 | 점수: 8점
 8 | Its answer: 42//Score: 8 | Score: 8//Confidence score: 0.9 | Score: 3//On reflection://Score: 8
+8 | Accuracy: 9//Clarity: 5//Overall: 8 | Overall: 8/10//Clarity: 9/10 | Note : 8 | Rating: [[8]]//The assistant's final answer: 42 is right.
 7.5 | Score: 7.5 | Bewertung: 7,5 | Rating: [[7.5]] | Score: 7.5/10.
 """
 
@@ -334,3 +362,14 @@ def test_choice_reads_what_the_default_reads():
     assert {Choice(["5 km", "5 m"])(reply) for reply in replies} == {"B"}
     assert Choice(["5 km", "5 m"])("Answer: 5") is None
     assert Choice(["5 km", "6 km"])("Answer: 5 mm") is None
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ["Helpfulness: 7/10", "A solid 7/10 reply, and clear.", "**7**\n\nIt has 2 slips.",
+     "Clarity: 9/10\nOverall quality: 7/10", "Score: 7\nIt ends in \\boxed{4}, which is right.",
+     "Score: 3\nOn reflection: \\boxed{7}"],
+)  # fmt: skip
+def test_a_scale_tells_a_rating_from_other_numbers(reply):
+    """Any number out of the scale is a rating, and a box that the judge quotes is not."""
+    assert Number(scale=10)(reply) == 7

@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,22 @@ async def test_a_bare_answer_is_no_bridge(extract, replies, tally):
     """It joins the likeliest fuller answer, and never brings two of them together."""
     result = await vote([f"Answer: {reply}" for reply in replies], extract)
     assert {each.answer: each.votes for each in result.tally} == tally
+
+
+@pytest.mark.parametrize("extract", [FinalAnswer(), Math()], ids=repr)
+def test_two_units_never_meet_in_any_order(extract):
+    """Whatever the order of launch, they stay apart, and the order of arrival changes nothing."""
+
+    def run(replies, seconds):
+        scripts = [Script(f"Answer: {r}", seconds=s) for r, s in zip(replies, seconds, strict=True)]
+        source = Scripted(scripts)
+        return run_virtual(Controller(source, extract=extract, stop=None, max_traces=4).run())
+
+    for replies in set(permutations(["7", "7", "7 cm", "7 km"])):
+        results = [run(replies, seconds) for seconds in permutations([1, 2, 3, 4])]
+        assert len({result.answer for result in results}) == 1
+        for result in results:
+            assert len({t.key for t in result.traces if t.answer in ("7 cm", "7 km")}) == 2
 
 
 @pytest.mark.parametrize("answer", ["42", "B", "Paris", "7 cm"])

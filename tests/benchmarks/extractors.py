@@ -13,6 +13,7 @@ AWKWARD = [
     "about ", "5 (abc", "\ufdfa", "a ", "²", "\n- 5", "答案", "<answer>",
     "\nQ: ", "\\boxed{1}, ", "is:\n", ". A",
     "1万", "Score: 1 ", '{"a":"', '{"a":1 /*', '{"name":"f","args":1}', "answer is correct. ",
+    "\n1", "\nx = 1", "\\boxed{1} km ", "\n(b) \\boxed{1}", "1/10 ", "so 1 is the answer", "₂",
 ]  # fmt: skip
 
 
