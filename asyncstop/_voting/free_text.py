@@ -16,11 +16,15 @@ def _words(text: str) -> frozenset[str]:
 
 
 _TEXT_NAMES = _words(
-    "analysis body comment content context description detail explanation feedback instruction "
-    "justification keyword memo message msg note plan prompt q querie query question rationale "
-    "reason reasoning remark reply search subject summary text thinking thought why"
+    "analysis body comment description detail explanation feedback instruction justification "
+    "keyword memo message msg note prompt q querie query question rationale reason reasoning "
+    "remark reply search summary thinking thought why"
 )
-_PHRASE_NAMES = _words("caption goal input objective phrase request task term title topic")
+# Each of these is as often a value: a plan may be "pro", and an entity's text "Marie Curie".
+_TEXT_OR_VALUE_NAMES = _words("content context plan subject text")
+_PHRASE_NAMES = _words(
+    "caption content context goal input objective phrase request subject task term text title topic"
+)
 _VALUE_NAMES = _words(
     "account action address amount answer category cc city class cmd code command country "
     "currency date destination dir directory email expression file filename folder from id item "
@@ -29,6 +33,7 @@ _VALUE_NAMES = _words(
     "verdict"
 )
 _SEARCHES = re.compile(r"search|retriev|google|browse", re.IGNORECASE)
+_SENDS = re.compile(r"send|mail|message|draft|ticket|issue|notif|reply", re.IGNORECASE)
 
 _WORDS_OF_A_NAME = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # Chinese, Japanese and Thai have no spaces, and about two characters to a word.
@@ -41,6 +46,10 @@ _SQL = re.compile(
     r"|select\s+(?:distinct\s+)?[\w.*()]+(?:\s+as\s+\w+)?(?:,|\s+from\s)|update\s+\S+\s+set\s))",
     re.DOTALL,
 )
+# JSON, GraphQL, Cypher, or a sum with no letter in it.
+_CODE = re.compile(
+    r'\[?\s*\{\s*["\w]|(?:query|mutation)\b[^{.]*\{|(?:MATCH|CREATE|MERGE) *\(|[\W\d]*\d\W*\Z'
+)
 _LOOKED_AT = 400  # Characters, which are plenty to tell by.
 
 _PHRASE, _SENTENCE, _PARAGRAPH = 2, 4, 12
@@ -51,11 +60,15 @@ def is_free_text(value: str | None, field: str, tool: str | None) -> bool:
     name = "".join(_WORDS_OF_A_NAME.findall(field)[-1:]).lower()
     names = {name, name.removesuffix("s")}
     start = (value or "")[:_LOOKED_AT].strip()
-    if names & _VALUE_NAMES or _IDENTIFIER.fullmatch(start) or _SQL.match(start):
+    if names & _VALUE_NAMES or _IDENTIFIER.fullmatch(start):
         return False
-    if names & _TEXT_NAMES:
+    if _SQL.match(start) or _CODE.match(start):
+        return False
+    if names & _TEXT_NAMES or (name == "subject" and _SENDS.search(tool or "")):
         return True
     words = _WORD.findall(start)
+    if names & _TEXT_OR_VALUE_NAMES and not 0 < len(words) < _SENTENCE:
+        return True
     if is_reply(tool):  # Any phrase here may be the very answer.
         return len(words) >= _PARAGRAPH
     least = _PHRASE if names & _PHRASE_NAMES or _SEARCHES.search(tool or "") else _SENTENCE

@@ -41,6 +41,9 @@ def defined(name, **properties):
         ("find", "query", "select the best wine from Italy", "update on the war"),
         ("web_search", "what", "rain in Oslo", "oslo forecast"),
         ("file_ticket", "note", "Charged twice", None),
+        ("send_email", "subject", "Meeting Tomorrow", "Reminder"),
+        ("post", "text", "Running late", "I will be there at 10."),
+        ("delegate", "plan", "Read the logs, then retry", None),
         ("send", "body", "Dear Ann,\nThanks.", "Hello Ann!"),
         ("delegate", "brief", "Find out why the build fails", "Look into the broken build"),
         ("delegate", "brief", "请查明构建失败的原因", "看看构建为什么坏了"),
@@ -62,6 +65,13 @@ def test_free_text_need_not_agree(tool, field, one, other):
         ("query", "ORD-1234", "ORD-1243"),
         ("query", "DELETE FROM orders WHERE id = 5", "DELETE FROM orders WHERE id = 7"),
         ("query", "select name, age from users", "select name from users"),
+        ("query", "17 * 23", "17 * 32"),
+        ("query", "mutation { delete(id: 5) }", "mutation { delete(id: 7) }"),
+        ("query", "MATCH (n:User) DELETE n", "MATCH (n:Order) DELETE n"),
+        ("body", '{"amount": 50}', '{"amount": 500}'),
+        ("plan", "basic", "Pro Annual"),
+        ("subject", "maths", "physics"),
+        ("text", "Ann Lee", "Bo Chan"),
         ("command", "rm -rf build and dist", "rm -rf src and dist"),
         ("city", "New York", "Los Angeles"),
         ("title", "The Great Gatsby", "Pride and Prejudice"),
@@ -185,6 +195,8 @@ def test_json_replies_keep_their_phrases_and_lose_their_explanations(options):
     one, other = "an infection of the throat", "an infection of the lungs"
     assert tallies(reply(one, "It hurts."), reply(one, "It is red."), tools=False, **options) == 1
     assert tallies(reply(one, "It hurts."), reply(other, "It hurts."), tools=False, **options) == 2
+    entities = [json.dumps({"text": text, "type": "drug"}) for text in ("folic acid", "aspirin")]
+    assert tallies(*entities, tools=False, **options) == 2
 
 
 def test_replies_of_nothing_but_free_text_are_cheap_but_never_decided():
