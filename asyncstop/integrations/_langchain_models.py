@@ -6,9 +6,10 @@ Those would add the cache, and callbacks that stream and count each losing trace
 
 import asyncio
 import warnings
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from typing import Any, Literal, cast
 
 from langchain_core.language_models import BaseChatModel
@@ -70,12 +71,11 @@ def request_for(
         async with aclosing(read(own, messages, kwargs)) as generations:
             async for generation in generations:
                 piece = generation.message
-                piece.response_metadata = (
-                    generation.generation_info or {}
-                ) | piece.response_metadata
+                if generation.generation_info:
+                    piece.response_metadata = generation.generation_info | piece.response_metadata
                 reasons += _reasons_of(piece)
                 yield chunk_of(piece)
-                if not getattr(model, "logprobs", None):
+                if not settings.get("logprobs"):
                     piece.response_metadata.pop("logprobs", None)
                 pieces.append(piece)
         if not pieces:
@@ -115,10 +115,12 @@ def request_for(
 
 def chunk_of(message: BaseMessage) -> Chunk:
     """A message, or a piece of one, as a piece of a trace."""
-    blocks: Sequence[Any] = message.content_blocks
+    # Blocks are slow to make, and a plain string has no reasoning to find in them.
+    is_plain = isinstance(message.content, str) and not message.additional_kwargs
+    blocks: Sequence[Any] = () if is_plain else message.content_blocks
     return scored(
         (message.response_metadata.get("logprobs") or {}).get("content") or (),
-        str(message.text),
+        str(message.content if is_plain else message.text),
         "".join(block.get("reasoning", "") for block in blocks if block["type"] == "reasoning"),
         "".join(call["args"] or "" for call in getattr(message, "tool_call_chunks", ())),
     )
@@ -218,19 +220,37 @@ async def _read(
 async def _read_in_thread(
     model: BaseChatModel, messages: list[BaseMessage], kwargs: dict[str, Any]
 ) -> AsyncGenerator[ChatGeneration]:
-    def generate() -> Iterator[ChatGeneration]:
+    """The thread reads ahead by itself: a round trip to it costs more than decoding a chunk."""
+    loop, news, is_closed = asyncio.get_running_loop(), asyncio.Event(), False
+    unread: deque[ChatGeneration] = deque()
+
+    def generate() -> Generator[ChatGeneration]:
         if _lacks(model, "_stream") or model._streaming_disabled(**kwargs):
             yield model._generate(messages, **kwargs).generations[0]
         else:
             yield from model._stream(messages, **kwargs)
 
-    stream: Any = generate()
-    # One thread, so that the close queues behind a read that is still blocked.
+    def read() -> None:
+        with closing(generate()) as stream:
+            for generation in stream:
+                if is_closed:
+                    return
+                unread.append(generation)
+                if len(unread) == 1:
+                    loop.call_soon_threadsafe(news.set)
+
+    # A thread of its own, since the loop's shared pool would run only a few traces at a time.
     thread = ThreadPoolExecutor(1)
+    reading = loop.run_in_executor(thread, read)
+    reading.add_done_callback(lambda _: news.set())
+    thread.shutdown(wait=False)
     try:
-        while generation := await asyncio.wrap_future(thread.submit(next, stream, None)):
-            yield generation
+        while unread or not reading.done():
+            await news.wait()
+            news.clear()
+            while unread:
+                yield unread.popleft()
+        reading.result()
     finally:
-        closed = asyncio.wrap_future(thread.submit(stream.close))
-        thread.shutdown(wait=False)
-        await asyncio.shield(closed)
+        is_closed = True
+        await asyncio.shield(asyncio.gather(reading, return_exceptions=True))
