@@ -19,6 +19,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol, Self, final
 
+import anyio.lowlevel
 import anyio.to_thread
 import msgspec
 
@@ -39,6 +40,9 @@ from asyncstop.sources import (
 VERSION = 1
 _BLOCK = 256
 """Chunks are packed this many at a time, so a long trace never holds up the event loop."""
+
+_MOMENT = 0.005
+"""Seconds for which a request is held back, in case the stored traces end its run."""
 
 _SCHEMA = "CREATE TABLE IF NOT EXISTS traces (key BLOB, k INTEGER, chunks BLOB, UNIQUE (key, k))"
 _GET = "SELECT chunks FROM traces WHERE key = ? AND ? IN (k, 0) ORDER BY rowid LIMIT 1"
@@ -155,7 +159,7 @@ def cached(model: Model, store: TraceStore) -> Model:
             )
         # Not sorted: the order of a JSON schema's properties is the order of the reply's.
         digest = hashlib.sha256(json.dumps(_top_sorted(info.identity)).encode()).digest()
-        return DescribedSource(partial(_trace, source, store, digest), info)
+        return DescribedSource(partial(_trace, source, store, digest, _Replays()), info)
 
     return lambda *args, **settings: wrap_each(model(*args, **settings), wrap)
 
@@ -193,19 +197,47 @@ class _Kept(msgspec.Struct, array_like=True):
     cache_write_tokens: int | None = None
 
 
+class _Replays:
+    """The traces of one source that are being looked up, or served from the store."""
+
+    def __init__(self) -> None:
+        self.served = self._open = 0
+
+    @contextmanager
+    def one_more(self) -> Iterator[None]:
+        self._open += 1
+        try:
+            yield
+        finally:
+            self._open -= 1
+
+    async def lull(self) -> None:
+        """Wait until they have ended, and their run has had a moment to end or to ask for more."""
+        await anyio.lowlevel.checkpoint()
+        served = 0
+        while self._open or served < self.served:
+            served = self.served
+            await anyio.sleep(_MOMENT)
+
+
 async def _trace(
-    source: Source, store: TraceStore, digest: bytes, request: TraceRequest
+    source: Source, store: TraceStore, digest: bytes, replays: _Replays, request: TraceRequest
 ) -> AsyncGenerator[Chunk]:
     k = request.top_logprobs
     keys = [_keys(digest, request, choice) for choice in range(request.n)]
     request.queued = True  # A store may be remote, and nothing has been sent meanwhile.
-    found = [await _find(store, own, k) for own in keys]
+    with replays.one_more():
+        found = [await _find(store, own, k) for own in keys]
+        if any(found):
+            request.queued = False
+            replays.served += 1
+            for choice, packed in enumerate(found):
+                for kept in _unpack(packed) if packed else ():
+                    yield Chunk(**msgspec.structs.asdict(kept), cached=True, choice=choice)
+            return  # The run asks again for any others that it needs.
+    if request.stopped_by:
+        await replays.lull()  # The last run may have done without this trace, and so may this one.
     request.queued = False
-    if any(found):
-        for choice, packed in enumerate(found):
-            for kept in _unpack(packed) if packed else ():
-                yield Chunk(**msgspec.structs.asdict(kept), cached=True, choice=choice)
-        return  # The run asks again for any others that it needs.
     packers: defaultdict[int, _Packer] = defaultdict(_Packer)
     stream, has_ended = source(request), False
     try:

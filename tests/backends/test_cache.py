@@ -176,6 +176,29 @@ def test_a_server_that_ignores_seeds_gives_no_bias():
     assert all(trace.cached for result in after_full for trace in result.traces if trace.tokens)
 
 
+def test_the_same_program_again_sends_nothing():
+    """Not even the spares that were cancelled last time, and so are not in the cache."""
+    dice, sent = random.Random(0), []
+
+    def chat(question):
+        async def trace(request):
+            sent.append(request)
+            await anyio.sleep(dice.random())
+            for piece in ["so "] * 100 + [f"{dice.random()} Answer: {dice.choice('1112')}"]:
+                yield piece
+
+        return DescribedSource(trace, SourceInfo(identity={"question": question}))
+
+    async def answers():
+        return [(await Controller(model(n), seed=n).run()).answer for n in range(20)]
+
+    model = cached(chat, store := InMemory())
+    first = run_virtual(answers())
+    assert len(sent) > len(store)
+    sent.clear()
+    assert (run_virtual(answers()), sent) == (first, [])
+
+
 class InMemory(dict):
     """A store with no thread, for the virtual clock."""
 
