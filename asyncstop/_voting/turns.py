@@ -33,6 +33,8 @@ AGREED_TURN = 6
 NO_CALLS = "[]"
 """The answer of a reply that could have called a tool, and has only free text."""
 
+_NO_CALLS_KEY = Exact(frozenset())
+
 
 def compares_fields(settings: VoteSettings) -> bool:
     """Whether answers are JSON whose comparison is left to us."""
@@ -146,6 +148,9 @@ class TurnVoting(Voting):
         return result
 
     def _with_typical_winner(self, result: Result, first: Trace) -> Result:
+        if first.key == _NO_CALLS_KEY:
+            note = "not compared: the words of replies that call no tool"
+            return replace(result, detail="; ".join(filter(None, (result.detail, note))))
         voters = [trace for trace in result.traces if trace.voted and trace.key == first.key]
         parts = [each for trace in voters if (each := self._parts_of(trace))]
         # A vote with a count of its own, such as `Best`, has chosen its trace already.
@@ -181,4 +186,4 @@ class _Calls(OtherReplies):
 
     def unread(self) -> Reading | None:
         # Were free text to cast no vote, one stray call would beat any number of refusals.
-        return Reading(NO_CALLS, Exact(frozenset())) if self._voting() else None
+        return Reading(NO_CALLS, _NO_CALLS_KEY) if self._voting() else None

@@ -69,7 +69,7 @@ async def test_free_text_outvotes_a_stray_call():
     """One call does not beat many replies that make none."""
     result = await Turn(replies(OSLO, "I would rather not.", "No."), tools=True).run()
     assert (result.answer, reply_of(result).text) == ("[]", "I would rather not.")
-    assert result.decided
+    assert (result.decided, "not compared: the words" in result.detail) == (True, True)
 
 
 async def test_callbacks_never_see_a_tool_call():
@@ -120,6 +120,7 @@ async def test_an_abstention_carries_the_result():
     with pytest.raises(Abstained) as caught:
         reply_of(await Turn(source, tools=True, abstain=True, max_traces=8).run())
     assert pickle.loads(pickle.dumps(caught.value)).result.abstained
+    assert "Oslo" not in f"{caught.value!r} {caught.value}"  # Errors end up in logs.
 
 
 async def test_a_turn_cut_short_has_no_reply():
