@@ -2,6 +2,8 @@
 
 pip install ".[langchain]"
 python examples/langchain_agent.py --base-url http://localhost:8000/v1 --model NAME
+
+If the server needs a key, put it in API_KEY.
 """
 
 import argparse
@@ -25,10 +27,10 @@ def file_ticket(queue: Literal["billing", "bugs", "sales"], note: str) -> str:
 
 
 async def main(base_url: str, name: str) -> None:
-    key = os.getenv("OPENAI_API_KEY", "-")
+    key = os.getenv("API_KEY", "-")
     model = ChatOpenAI(model=name, base_url=base_url, api_key=key, temperature=0.7)
-    # No two notes are worded alike, so only the queue is compared.
-    agent = create_agent(VotingModel(model, max_traces=12, ignore=["note"]), [file_ticket])
+    # The queue has to agree. The note is free text, so the most typical one is used.
+    agent = create_agent(VotingModel(model, max_traces=12), [file_ticket])
     async with model.root_async_client:
         with tracing_context(enabled=False):
             state = await agent.ainvoke({"messages": [("user", TICKET)]})

@@ -2,6 +2,8 @@
 
 pip install ".[agents]"
 python examples/openai_agents.py --base-url http://localhost:8000/v1 --model NAME
+
+If the server needs a key, put it in API_KEY.
 """
 
 import argparse
@@ -26,7 +28,7 @@ def refund(euros: float) -> str:
 
 async def main(base_url: str, model: str) -> None:
     set_tracing_disabled(True)
-    async with AsyncOpenAI(base_url=base_url, api_key=os.getenv("OPENAI_API_KEY", "-")) as client:
+    async with AsyncOpenAI(base_url=base_url, api_key=os.getenv("API_KEY", "-")) as client:
         voting = VotingModel(
             OpenAIChatCompletionsModel(model, client),
             max_traces=12,

@@ -2,6 +2,8 @@
 
 pip install ".[pydantic-ai]"
 python examples/pydantic_ai_agent.py --base-url http://localhost:8000/v1 --model NAME
+
+If the server needs a key, put it in API_KEY.
 """
 
 import argparse
@@ -24,7 +26,7 @@ def stock(item: str) -> int:
 
 
 async def main(base_url: str, name: str) -> None:
-    async with AsyncOpenAI(base_url=base_url, api_key=os.getenv("OPENAI_API_KEY", "-")) as client:
+    async with AsyncOpenAI(base_url=base_url, api_key=os.getenv("API_KEY", "-")) as client:
         model = OpenAIChatModel(name, provider=OpenAIProvider(openai_client=client))
         agent = Agent(
             VotingModel(model, max_traces=12),  # The one line that makes it vote.
