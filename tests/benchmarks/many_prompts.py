@@ -1,7 +1,7 @@
 """Thousands of prompts against a rate-limited server, and under a spend cap, on the virtual clock.
 
-Run as ``python -m tests.benchmarks.many_prompts``; add ``--memory`` for a batch of 100,000. One
-prompt in six is contested, and a reply takes from half a second to a second and a half.
+Run as ``python -m tests.benchmarks.many_prompts``, with names from `PARTS` to run only those.
+One prompt in six is contested, and a reply takes from half a second to a second and a half.
 """
 
 import asyncio
@@ -9,7 +9,6 @@ import math
 import random
 import resource
 import sys
-import time
 from collections import deque
 
 import anyio
@@ -104,6 +103,30 @@ def capped(count, cap, way, contested=1 / 6, **limits):
     return len(whole), cost / cap, limits.spent / cap
 
 
+def rates(way):
+    for name, server, limits in [
+        ("limit given", Server(100), Limits(requests_per_minute=6000)),
+        ("not given, sliding minute", Server(100), Limits()),
+        ("not given, token bucket", Server(100, burst=1), Limits()),
+        ("the same, no Retry-After", Server(100, burst=1, retry_after=False), Limits()),
+    ]:
+        used, lost = busy(5000, server, limits, way)
+        print(
+            f"{way.__name__}, {name}: {used:.1%} busy, {lost} lost, "
+            f"{server.refused / (server.refused + server.served):.1%} got a 429"
+        )
+
+
+def caps():
+    for way in (by_batch, by_gather):
+        for streams in (8, 64, None):
+            answers, useful, spent = capped(200, 2.0, way, concurrency=streams)
+            print(
+                f"{way.__name__}, a cap of 2.00, concurrency={streams}: {answers} answers, "
+                f"which cost {useful:.1%} of the cap; {spent:.1%} of it was spent"
+            )
+
+
 async def memory():
     model = limited(Server().chat, Limits(concurrency=64))
     async with Batch(Controller(model(n), max_traces=1) for n in range(100_000)) as batch:
@@ -113,31 +136,13 @@ async def memory():
                 print(f"After {index + 1:,} results: {peak:.1f} MiB at the peak")
 
 
-def main():
-    if "--memory" in sys.argv:
-        return run_virtual(memory())
-    for way in (by_batch, by_gather):
-        for name, server, limits in [
-            ("limit given", Server(100), Limits(requests_per_minute=6000)),
-            ("not given, sliding minute", Server(100), Limits()),
-            ("not given, token bucket", Server(100, burst=1), Limits()),
-            ("the same, no Retry-After", Server(100, burst=1, retry_after=False), Limits()),
-        ]:
-            began = time.process_time()
-            used, lost = busy(5000, server, limits, way)
-            print(
-                f"{way.__name__}, {name}: {used:.1%} busy, {lost} lost, "
-                f"{server.refused / (server.refused + server.served):.1%} got a 429, "
-                f"{(time.process_time() - began) / 5:.1f} ms of CPU a prompt"
-            )
-        for streams in (8, 64, None):
-            answers, useful, spent = capped(200, 2.0, way, concurrency=streams)
-            print(
-                f"{way.__name__}, a cap of 2.00, concurrency={streams}: {answers} answers, "
-                f"which cost {useful:.1%} of the cap; {spent:.1%} of it was spent"
-            )
-    return None
-
+PARTS = {
+    "memory": lambda: run_virtual(memory()),  # First, since a process's peak never falls.
+    "caps": caps,
+    "batch": lambda: rates(by_batch),
+    "gather": lambda: rates(by_gather),
+}
 
 if __name__ == "__main__":
-    main()
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()
