@@ -6,6 +6,8 @@ from typing import Any, cast
 
 import msgspec
 
+_PLAIN = frozenset({str, int, float, bool, list, type(None)})
+
 
 def is_answer(value: object) -> bool:
     """Whether `value` can be voted for: anything but None, the empty string and NaN."""
@@ -16,10 +18,10 @@ def is_answer(value: object) -> bool:
 
 def members(value: Any) -> Mapping[Any, Any] | None:
     """The fields of a mapping, dataclass, msgspec struct or pydantic model; otherwise None."""
+    if type(value) in _PLAIN or isinstance(value, type):
+        return None
     if isinstance(value, Mapping):
         return value
-    if isinstance(value, type):
-        return None
     if dataclasses.is_dataclass(value):
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
     if isinstance(value, msgspec.Struct):

@@ -1,6 +1,5 @@
 """`VoteCast` events. Their tallies are worked out only if somebody reads them."""
 
-from dataclasses import replace
 from functools import partial
 
 from asyncstop._engine import Ledger
@@ -32,5 +31,5 @@ class Announcer:
             self._tally, self._merges = self._settings.count().tally, self._groups.merges
         tally = self._tally
         for each in self._heard[len(tally.slots) :]:
-            tally.add(replace(each, key=self._groups.name(each.key)))
+            tally.add(each.recast(self._groups.name(each.key), each.answer))
         return VoteCast(ballot.index, ballot.answer, tally.candidates(tally.leader, 10))

@@ -156,7 +156,7 @@ class Decider:
     def _add(self, count: Count, sample: Sample | None) -> None:
         ballot = sample.ballot if sample else None
         if ballot and (name := self._groups.name(ballot.key)) is not ballot.key:
-            ballot = replace(ballot, key=name)
+            ballot = ballot.recast(name, ballot.answer)
         count.add(ballot, lost=sample is not None and sample.is_lost)
 
     def _entry(self, sample: Sample | None, uncertain: set[Hashable]) -> Hashable:

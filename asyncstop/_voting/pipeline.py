@@ -16,7 +16,7 @@ from asyncstop._engine import Ledger, LiveTrace, Steps
 from asyncstop._voting.pruning import Pruner
 from asyncstop._voting.reading import Reader
 from asyncstop._voting.samples import Sample, Stage
-from asyncstop._voting.settings import VoteSettings
+from asyncstop._voting.settings import MAX_TRACES, VoteSettings
 from asyncstop.errors import LogprobsError, SetupError
 from asyncstop.events import ThresholdSet
 from asyncstop.results import Status
@@ -80,14 +80,16 @@ class Pipeline:
         self.in_flight += len(taken)
         return taken
 
-    def cancel_from(self, number: int) -> None:
-        """End the samples from `number` on, unless they are placed already."""
-        for sample in self.samples[number : self._cancelled_from]:
+    def cancel_from(self, number: int, most: int = MAX_TRACES) -> bool:
+        """End the last `most` samples from `number` on that are not placed. Say if more remain."""
+        start = max(number, min(self._cancelled_from, len(self.samples)) - most)
+        for sample in self.samples[start : self._cancelled_from]:
             if not sample.ended:
                 # One whose answer or score is still awaited counts as cancelled, not as unread.
                 outcome = None if sample.stage in _AWAITING else sample.trace.outcome
                 self._leave(sample, Stage.CANCELLED, outcome or Status.CANCELLED)
-        self._cancelled_from = min(self._cancelled_from, number)
+        self._cancelled_from = min(self._cancelled_from, start)
+        return start > number
 
     def calibration(self) -> tuple[float | None, int | None]:
         """DeepConf's threshold and window, once they are known, if there is a single model."""

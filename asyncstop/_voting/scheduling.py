@@ -102,11 +102,9 @@ class Scheduler:
         self._warm_cache_with(samples[0])
         return True
 
-    def revise(self, targets: Targets) -> None:
-        """Cancel the samples that cannot matter, and tell backends which are now surely needed."""
+    def mark_needed(self, targets: Targets) -> None:
+        """Tell backends which samples are now surely needed."""
         samples = self._pipeline.samples
-        if not self._settings.by_finish:
-            self._pipeline.cancel_from(targets.horizon)
         for sample in samples[self._known_needed : targets.needed]:
             if sample.trace.call:
                 sample.trace.call.request.speculative = False

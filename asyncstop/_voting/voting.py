@@ -36,7 +36,7 @@ from asyncstop.results import Candidate, Reason, Result, Status, Trace
 from asyncstop.sources import Source, members_of, trace_seed
 
 _WORK_PER_PAUSE = 64
-"""How many traces are counted, or sent, before other tasks get a turn."""
+"""How many traces are counted, sent or cancelled before other tasks get a turn."""
 
 
 class _Phase(Enum):
@@ -68,6 +68,7 @@ class Voting:
         self._others = others or OtherReplies()
         self._phase = _Phase.NEW
         self._grouping: Sample | None = None
+        self._ending: tuple[Reason, int] | None = None
 
     def start(
         self,
@@ -111,8 +112,9 @@ class Voting:
         self._advance()
 
     def interrupt(self, reason: Reason) -> None:
-        self._pipeline.release()
-        self._finish(reason, len(self._decider.places))
+        if self._ending is None:
+            self._pipeline.release()
+        self._finish(*self._ending or (reason, len(self._decider.places)))
 
     def standing(self) -> tuple[Any, tuple[Candidate, ...]]:
         if self._phase is _Phase.NEW:
@@ -140,12 +142,13 @@ class Voting:
 
     def _step(self) -> bool:
         """Do what can be done now, up to a limit. Say whether the limit was reached."""
+        if self._ending:
+            return self._wind_down(*self._ending)
         for _ in range(_WORK_PER_PAUSE):
             if not self._is_countable(self._decider.next_sample()):
                 return self._act_on_outlook()
             if reason := self._decider.count_next():
-                self._finish(reason, self._decider.counted)
-                return False
+                return self._wind_down(reason, self._decider.counted)
         return True
 
     def _is_countable(self, sample: Sample | None) -> bool:
@@ -168,19 +171,29 @@ class Voting:
     def _act_on_outlook(self) -> bool:
         outlook, targets = self._planner.plan()
         if self._is_settled(outlook):
-            self._finish(Reason.SETTLED, outlook.horizon)
-        elif outlook.hopeless and self._decider.has_a_reply:  # Or it may have to raise instead.
-            self._finish(Reason.HOPELESS, outlook.horizon)
-        elif fault := self._decider.fault_before(outlook.needed):
+            return self._wind_down(Reason.SETTLED, outlook.horizon)
+        if outlook.hopeless and self._decider.has_a_reply:  # Or it may have to raise instead.
+            return self._wind_down(Reason.HOPELESS, outlook.horizon)
+        if fault := self._decider.fault_before(outlook.needed):
             self._close()
             self._fail(fault)
-        else:
-            self._scheduler.revise(targets)
-            return all(self._scheduler.send_next(targets) for _ in range(_WORK_PER_PAUSE))
-        return False
+            return False
+        in_order = not self.settings.by_finish
+        if in_order and self._pipeline.cancel_from(targets.horizon, _WORK_PER_PAUSE):
+            return True
+        self._scheduler.mark_needed(targets)
+        return all(self._scheduler.send_next(targets) for _ in range(_WORK_PER_PAUSE))
 
     def _is_settled(self, outlook: Outlook) -> bool:
         return outlook.settled
+
+    def _wind_down(self, reason: Reason, read: int) -> bool:
+        """Cancel some of what is left, and `_finish` once that is all. Say if more remains."""
+        self._ending = reason, read
+        if self._pipeline.cancel_from(0, _WORK_PER_PAUSE):
+            return True
+        self._finish(reason, read)
+        return False
 
     def _finish(self, reason: Reason, read: int) -> None:
         """End the vote on the first `read` places, of which some may still be pending."""

@@ -55,7 +55,7 @@ class CGES(Counting):
         Posterior(self.score)
 
     def __call__(self, tally: Tally, /) -> bool:
-        best = max(tally.weights_by(self._posterior).values())
+        best = tally.top_weight_by(self._posterior)
         return len(tally.ballots) >= self.min_votes and best >= self.threshold
 
     @cached_property

@@ -30,6 +30,10 @@ class Scale(ABC):
     def weights(self) -> Mapping[Hashable, float]:
         """Each key's weight. A key that is left out has none."""
 
+    def top(self) -> float:
+        """The heaviest key's weight."""
+        return max(self.weights().values())
+
     def top_share(self) -> float:
         """The heaviest key's part of the whole weight."""
         weights = self.weights().values()
@@ -150,18 +154,38 @@ class Odds(Scale):
         self._read = read
         self._votes: Counter[Hashable] = Counter()
         self._log_odds: defaultdict[Hashable, float] = defaultdict(float)
+        # There may be thousands of keys with one vote, so their odds are kept summed.
+        self._lone = _Sums()
+        self._repeated: list[Hashable] = []
 
     def _add(self, ballot: "Ballot") -> None:
-        self._votes[ballot.key] += 1
-        self._log_odds[ballot.key] += math.log(self._read(ballot))
+        key, odds = ballot.key, self._read(ballot)
+        self._votes[key] += 1
+        self._log_odds[key] += math.log(odds)
+        if self._votes[key] == 1:
+            self._lone.add(key, odds)
+        elif self._votes[key] == 2:
+            self._lone.add(key, -float(self._lone.parts[key]))
+            self._repeated.append(key)
 
     def weights(self) -> Mapping[Hashable, float]:
-        spread = math.log(len(self._votes))
-        logits = [self._log_odds[key] + votes * spread for key, votes in self._votes.items()]
-        top = max(*logits, 0.0)
-        powers = [math.exp(logit - top) for logit in logits]
-        total = math.fsum(powers) + math.exp(-top)
-        return {key: power / total for key, power in zip(self._votes, powers, strict=True)}
+        *posteriors, _ = _softmax([*map(self._logit, self._votes), 0.0])
+        return dict(zip(self._votes, posteriors, strict=True))
+
+    def top(self) -> float:
+        lone = math.log(self._lone.total * len(self._votes)) if self._lone.total else -math.inf
+        *repeated, all_lone, _ = _softmax([*map(self._logit, self._repeated), lone, 0.0])
+        return max([*repeated, all_lone * self._lone.top_share()])
+
+    def _logit(self, key: Hashable) -> float:
+        return self._log_odds[key] + self._votes[key] * math.log(len(self._votes))
+
+
+def _softmax(logits: Sequence[float]) -> list[float]:
+    top = max(logits)
+    powers = [math.exp(logit - top) for logit in logits]
+    total = math.fsum(powers)
+    return [power / total for power in powers]
 
 
 def _checked(weight: float) -> float:

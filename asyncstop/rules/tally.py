@@ -35,6 +35,10 @@ class Ballot:
     model: str | None = None
     marks: Mapping[int, Any] = field(default_factory=dict, repr=False, compare=False)
 
+    def recast(self, key: Hashable, answer: Any) -> "Ballot":
+        """The same trace's ballot for something else, such as one field of its answer."""
+        return Ballot(self.index, key, answer, self.scores, self.text, self.model, self.marks)
+
     def mark(self, score: Callable[["Ballot"], Any]) -> Any:
         """``score(self)``, from `marks` if the run has asked already."""
         return self.marks[id(score)] if id(score) in self.marks else score(self)
@@ -120,6 +124,10 @@ class Tally:
         """Each key's weight under `vote`, in order of first vote."""
         weights = self._scale(vote).weights() if self.ballots else {}
         return {key: weights.get(key, 0.0) for key in self.counts}
+
+    def top_weight_by(self, vote: Weigh) -> float:
+        """The heaviest key's weight under `vote`."""
+        return self._scale(vote).top() if self.ballots else 0.0
 
     @property
     def leader(self) -> Hashable:

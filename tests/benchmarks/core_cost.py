@@ -77,7 +77,7 @@ async def fixed_cost(votes=500):
 
 
 async def longest_step(source, **arguments):
-    """The most CPU time that any one callback of the event loop took."""
+    """The most CPU time that one callback of the event loop took, garbage collection aside."""
     longest, usual = 0.0, asyncio.Handle._run
 
     def timed(handle):
@@ -87,10 +87,12 @@ async def longest_step(source, **arguments):
         longest = max(longest, time.thread_time() - start)
 
     asyncio.Handle._run = timed
+    gc.disable()
     try:
         await Controller(source, **arguments).run()
     finally:
         asyncio.Handle._run = usual
+        gc.enable()
     return longest
 
 
@@ -105,6 +107,11 @@ async def long_reasoning(request):
 async def split(request):
     await asyncio.sleep(0.01 + 2 * (request.index == 0))
     yield f"Answer: {request.index % 2}"
+
+
+async def early(request):
+    await asyncio.sleep(3 if request.index < 40 else 100)
+    yield "Answer: 1"
 
 
 async def table(request):
@@ -128,6 +135,7 @@ def main():
         ),
         "the same, recorded and strict": (long_reasoning, {"prune": DeepConf.high(record=True)}),
         "4,096 traces": (split, {"stop": ADAPTIVE, "max_traces": 4096, "schedule": "eager"}),
+        "4,096 cancelled": (early, {"stop": ADAPTIVE, "max_traces": 4096, "schedule": "eager"}),
         "a table of 200 rows": (table, {"vote": PerField()}),
     }
     for name, (source, arguments) in steps.items():

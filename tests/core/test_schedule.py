@@ -1,11 +1,12 @@
 """The default schedule: what it launches, given what things cost."""
 
+import asyncio
 import random
 
 import anyio
 import pytest
 
-from asyncstop import Chunk, Controller
+from asyncstop import AdaptiveConsistency, Chunk, Controller
 from asyncstop.events import TraceEnded, TraceStarted
 from asyncstop.sources import DescribedSource, Prices, Profile, SourceInfo
 from asyncstop.testing import run_virtual
@@ -130,3 +131,28 @@ def test_cached_prompt_tokens_are_in_the_usage_and_the_cost():
     result = run(priced, max_traces=1)
     assert (result.cost, result.usage[None].cache_read_tokens) == (pytest.approx(230e-6), 900)
     assert run(source).cost is None
+
+
+async def test_other_tasks_run_while_thousands_of_traces_are_cancelled():
+    """Cancelling them all in one step would hold the event loop."""
+    everyone, opened, closed, seen = asyncio.Event(), [], [], set()
+
+    async def source(request):
+        opened.append(request.index)
+        if len(opened) == 1000:
+            everyone.set()
+        try:
+            await (everyone if request.index < 10 else asyncio.Event()).wait()
+            yield "Answer: 1"
+        finally:
+            closed.append(request.index)
+
+    options = {"stop": AdaptiveConsistency(), "max_traces": 1000, "schedule": "eager"}
+    async with Controller(source, **options) as run:
+        await everyone.wait()
+        while not run.snapshot().done:
+            seen.add(len(closed))
+            await asyncio.sleep(0)
+        result = await run.result()
+    assert (result.answer, len(closed)) == ("1", 1000)
+    assert len(seen) > 5

@@ -6,7 +6,6 @@ where it has something else, or nothing.
 """
 
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
 from statistics import median_low
 from typing import Any
 
@@ -39,7 +38,7 @@ class Field:
         for label in parts:
             if label not in self._parts.setdefault(key, {}):
                 self._parts[key][label] = self._new_part(key, label)
-        self.tally.add(ballot and replace(ballot, key=key, answer=value), lost=lost)
+        self.tally.add(ballot and ballot.recast(key, value), lost=lost)
         self._lost.append(lost)
         for shape, fields in self._parts.items():
             for label, field in fields.items():
