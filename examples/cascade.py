@@ -17,8 +17,8 @@ async def main(base_url, cheap_model, strong_model):
         OpenAICompatible(base_url, model=cheap_model) as cheap_llm,
         OpenAICompatible(base_url, model=strong_model) as strong_llm,
     ):
-        cheap = cheap_llm.chat(QUESTION, temperature=0.7)
-        strong = strong_llm.chat(QUESTION, temperature=0.7)
+        cheap = cheap_llm.chat(QUESTION)
+        strong = strong_llm.chat(QUESTION)
 
         cascade = Cascade(Controller(cheap, max_traces=8, abstain=True), Controller(strong))
         result = await cascade.run()

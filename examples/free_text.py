@@ -27,7 +27,7 @@ async def main(base_url, model, *flags):
         for question in QUESTIONS:
             prompt = f"{POLICY}\n\nAnswer from the text above, in one sentence. {question}"
             result = await Controller(
-                llm.chat(prompt, temperature=0.7, max_tokens=60),
+                llm.chat(prompt, max_tokens=60),
                 extract=Meaning(judge, question=question),
                 max_traces=8,
                 abstain=True,

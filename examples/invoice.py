@@ -1,4 +1,4 @@
-"""Extract a 12-field invoice, with a vote on each field.
+"""Extract an invoice, with a vote on each field and on each cell of its lines.
 
 python examples/invoice.py http://localhost:8000/v1 MODEL
 """
@@ -17,7 +17,8 @@ DOCUMENT = """\
 Example Paper Mill, Leeds
 Invoice INV-2041 for Sample Print Shop, purchase order PO-77
 Issued 2026-03-02, due 2026-04-01
-Items: envelopes, labels
+30 envelopes at 10
+20 labels at 5
 Subtotal 400, tax 80, total 480 GBP
 """
 
@@ -27,6 +28,12 @@ class Vendor(BaseModel):
     city: str
 
 
+class Line(BaseModel):
+    item: str
+    quantity: int
+    price: float
+
+
 class Invoice(BaseModel):
     vendor: Vendor
     number: str
@@ -34,7 +41,7 @@ class Invoice(BaseModel):
     purchase_order: str
     issued: str
     due: str
-    items: list[str]
+    lines: list[Line]
     subtotal: float
     tax: float
     total: float
@@ -43,14 +50,9 @@ class Invoice(BaseModel):
 
 
 async def extract(llm, document, **options):
-    schema = {"name": "invoice", "schema": Invoice.model_json_schema()}
-    source = llm.chat(
-        f"Copy this invoice's details into JSON.\n\n{document}",
-        response_format={"type": "json_schema", "json_schema": schema},
-        temperature=0.7,
-        max_tokens=400,
-    )
-    vote = PerField(ignore=["summary"], unordered=["items"])
+    prompt = f"Copy this invoice's details into JSON.\n\n{document}"
+    source = llm.chat(prompt, response_format=Invoice, max_tokens=400)
+    vote = PerField(ignore=["summary"], normalise=["vendor.name", "customer", "lines.item"])
     return await Controller(source, extract=JSON(Invoice), vote=vote, **options).run()
 
 
@@ -59,7 +61,7 @@ async def main(base_url, model):
         result = await extract(llm, DOCUMENT)
     print(repr(result.answer), result.detail)
     for name, field in result.fields.items():
-        print(f"{name:16}{field.agreement:5.0%}  {field.value!r}")
+        print(f"{name:20}{field.agreement:5.0%}  {field.value!r}")
 
 
 if __name__ == "__main__":

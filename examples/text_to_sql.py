@@ -43,7 +43,7 @@ def run_query(database, query):
 async def write_sql(llm, database, question):
     prompt = f"{SCHEMA}\n\n{question}\nGive one SQLite query in a ```sql block."
     return await Controller(
-        llm.chat(prompt, temperature=0.7),
+        llm.chat(prompt),
         extract=Regex(r"(?s)```sql\s(.*?)```"),
         key=partial(asyncio.to_thread, run_query, database),
     ).run()

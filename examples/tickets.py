@@ -1,18 +1,14 @@
-"""A web service that classifies tickets, and sends unsure ones to a person.
+"""Route a file of support tickets, one to a line, and send the unsure ones to a person.
 
-pip install fastapi uvicorn
-python examples/tickets.py http://localhost:8000/v1 MODEL
-curl localhost:8001/tickets --json '{"text": "I was charged twice."}'
+python examples/tickets.py http://localhost:8000/v1 MODEL tickets.txt
 """
 
+import asyncio
 import sys
-from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Literal
 
-from fastapi import FastAPI
-from pydantic import BaseModel, Field
-
-from asyncstop import AsyncstopError, Controller, presets
+from asyncstop import Batch, Controller
 from asyncstop.answers import JSON
 from asyncstop.backends import Limits, OpenAICompatible
 
@@ -29,59 +25,38 @@ EXAMPLES = {
 }
 
 
-class Ticket(BaseModel):
-    text: str = Field(max_length=20_000)
-
-
-class Route(BaseModel):
+@dataclass
+class Route:
     team: Literal["billing", "delivery", "account"]
 
 
-async def classify(llm, text):
-    schema = {"name": "route", "schema": Route.model_json_schema()}
+def vote_on(llm, ticket):
     messages = [{"role": "system", "content": GUIDE}]
     for example, team in EXAMPLES.items():
-        reply = Route(team=team).model_dump_json()
-        messages += [{"role": "user", "content": example}, {"role": "assistant", "content": reply}]
-    source = llm.chat(
-        [*messages, {"role": "user", "content": text}],
-        response_format={"type": "json_schema", "json_schema": schema},
-        temperature=0.7,
-        max_tokens=30,
-    )
-    # The prompt is the cost here, so launch nothing that might not be needed.
-    budget = presets.small_budget(5)
-    return await Controller(source, extract=JSON(Route), abstain=True, **budget).run()
+        messages.append({"role": "user", "content": example})
+        messages.append({"role": "assistant", "content": f'{{"team": "{team}"}}'})
+    messages.append({"role": "user", "content": ticket})
+    source = llm.chat(messages, response_format=Route, max_tokens=30)
+    return Controller(source, extract=JSON(Route), abstain=True)
 
 
-def create_app(base_url, model, max_spend=5.00):
-    # One backend, so these limits are shared by every ticket in flight.
-    limits = Limits(
-        requests_per_minute=3000, tokens_per_minute=2e6, max_spend=max_spend, prices=(0.15, 0.60)
-    )
-    llm = OpenAICompatible(base_url, model=model, limits=limits)
-
-    @asynccontextmanager
-    async def lifespan(app):
-        async with llm:
-            yield
-
-    app = FastAPI(lifespan=lifespan)
-
-    @app.post("/tickets")
-    async def route(ticket: Ticket):
-        try:
-            result = await classify(llm, ticket.text)
-        except AsyncstopError as error:  # The spend cap, a full queue or a server that is down.
-            return {"team": "person", "why": type(error).__name__}
-        if result.abstained:
-            return {"team": "person", "why": result.detail}
-        return {"team": result.answer.team, "samples": len(result.traces)}
-
-    return app
+async def route_all(base_url, model, tickets, max_spend=5.00):
+    # Prices are for a million prompt tokens and a million output tokens.
+    limits = Limits(requests_per_minute=3000, max_spend=max_spend, prices=(0.15, 0.60))
+    async with OpenAICompatible(base_url, model=model, limits=limits) as llm:
+        results = await Batch((vote_on(llm, ticket) for ticket in tickets), progress=True).run()
+    for ticket, result in zip(tickets, results, strict=True):
+        if isinstance(result, Exception):
+            print(f"person    {ticket!r}: {type(result).__name__}")
+        elif result.abstained:
+            print(f"person    {ticket!r}: {result.detail}")
+        else:
+            print(f"{result.answer.team:10}{ticket!r}")
+    print(f"spent {limits.spent:.6f}")
 
 
 if __name__ == "__main__":
-    import uvicorn
-
-    uvicorn.run(create_app(*sys.argv[1:3]), port=8001)
+    base_url, model, path = sys.argv[1:]
+    with open(path, encoding="utf-8-sig") as lines:
+        tickets = [line.strip() for line in lines if line.strip()]
+    asyncio.run(route_all(base_url, model, tickets))

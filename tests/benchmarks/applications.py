@@ -59,14 +59,19 @@ def make_invoice(dice):
         "purchase_order": f"PO-{dice.randint(10, 99)}",
         "issued": f"2026-03-{dice.randint(10, 28)}",
         "due": f"2026-04-{dice.randint(10, 28)}",
-        "items": sorted(dice.sample(["labels", "hinges", "panels", "brackets", "tape"], 2)),
+        "lines.0.item": dice.choice(["labels", "hinges", "panels"]),
+        "lines.0.quantity": subtotal // 10 - 2,
+        "lines.0.price": 10,
+        "lines.1.item": dice.choice(["brackets", "clips", "screws"]),
+        "lines.1.quantity": 4,
+        "lines.1.price": 5,
         "subtotal": subtotal,
         "tax": subtotal // 5,
         "total": subtotal + subtotal // 5,
         "currency": dice.choice(["EUR", "GBP", "USD"]),
     }
     form = "{0}, {1}\nInvoice {2} for {3}, purchase order {4}\nIssued {5}, due {6}\n"
-    form += "Items: {7[0]}, {7[1]}\nSubtotal {8}, tax {9}, total {10} {11}\n"
+    form += "{8} {7} at {9}\n{11} {10} at {12}\nSubtotal {13}, tax {14}, total {15} {16}\n"
     return form.format(*fields.values()), fields
 
 
@@ -74,8 +79,9 @@ def fields_right(answer, fields):
     if answer is None:
         return 0
     given = answer.model_dump() | {f"vendor.{name}": value for name, value in answer.vendor}
-    given["items"].sort()
-    return fmean(given[name] == value for name, value in fields.items())
+    for row, line in enumerate(answer.lines):
+        given |= {f"lines.{row}.{name}": value for name, value in line}
+    return fmean(given.get(name) == value for name, value in fields.items())
 
 
 async def invoices(llm):
@@ -93,8 +99,8 @@ async def invoices(llm):
 
 
 async def routes(llm):
-    cases = [(team, text) for team, texts in TICKETS.items() for text in texts] * 3
-    results = [(team, await tickets.classify(llm, text)) for team, text in cases]
+    cases = [(team, text) for team, texts in TICKETS.items() for text in texts]
+    results = [(team, await tickets.vote_on(llm, text).run()) for team, text in cases]
     firsts = [(team, trace.answer) for team, result in results for trace in result.traces[:2]]
     answered = [result.answer.team == team for team, result in results if result.answer]
     print(f"{len(cases)} runs: {fmean(len(r.traces) for _, r in results):.1f} samples each")

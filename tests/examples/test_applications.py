@@ -12,7 +12,7 @@ import pytest
 
 from asyncstop.backends import OpenAICompatible
 from asyncstop.testing import LoopbackServer, Reply
-from examples import text_to_sql
+from examples import best_code, text_to_sql, tickets
 from tests.servers import free_port
 
 INVOICE = {
@@ -22,7 +22,10 @@ INVOICE = {
     "purchase_order": "PO-77",
     "issued": "2026-03-02",
     "due": "2026-04-01",
-    "items": ["envelopes", "labels"],
+    "lines": [
+        {"item": "envelopes", "quantity": 30, "price": 10},
+        {"item": "labels", "quantity": 20, "price": 5},
+    ],
     "subtotal": 400,
     "tax": 80,
     "total": 480,
@@ -75,7 +78,7 @@ async def test_invoice():
         printed = await output_of("invoice", server.url, "any")
     assert "slip" not in printed
     assert "number='INV-2041'" in printed
-    assert "vendor.city      100%" in printed
+    assert "vendor.city          100%" in printed
     assert len(server.requests) < 40  # The budget, which whole objects would use up.
 
 
@@ -120,27 +123,64 @@ async def test_cascade():
         assert all(part in line for part in ("'24'", "'cheap': Usage", "'strong': Usage"))
 
 
-async def test_tickets():
-    """A clear ticket costs two samples; a split one, and one past the spend cap, go to a person."""
-    pytest.importorskip("fastapi")
-    from examples import tickets
+async def test_tickets(tmp_path, capsys):
+    """A clear ticket is routed. A split one, and one past the spend cap, go to a person."""
 
     def reply(request):
         split = "hmm" in request.messages[-1]["content"]
-        return json.dumps({"team": ["billing", "account"][split and request.index % 2]})
+        return json.dumps({"team": ["billing", "account"][split and request.body["seed"] % 2]})
 
-    async def post(url, text):
-        async with session.post(f"{url}/tickets", json={"text": text}) as response:
-            return await response.json()
+    (file := tmp_path / "tickets.txt").write_text("Charged twice\n\nhmm\n", encoding="utf-8")
+    async with LoopbackServer(reply, max_n=128) as server:
+        clear, split, spent = (await output_of("tickets", server.url, "any", file)).splitlines()
+        await tickets.route_all(server.url, "any", ["Charged twice"] * 50, max_spend=1e-4)
+    assert (clear.split()[0], split.split()[0], spent.split()[0]) == ("billing", "person", "spent")
+    first, *_, last, _ = capsys.readouterr().out.splitlines()
+    assert first.startswith("billing")
+    assert last.endswith("LimitExceeded")
 
-    async with LoopbackServer(reply) as server, aiohttp.ClientSession() as session:
-        async with serving(tickets.create_app(server.url, "any"), server) as url:
-            assert await post(url, "Charged twice") == {"team": "billing", "samples": 2}
-            assert (await post(url, "hmm"))["team"] == "person"
-            assert len(server.requests) == 2 + 4
-        async with serving(tickets.create_app(server.url, "any", max_spend=1e-9), server) as url:
-            await post(url, "Charged twice")
-            assert await post(url, "Again") == {"team": "person", "why": "LimitExceeded"}
+
+async def test_score():
+    """Marks of 7 and 8 in turn have a mean that no reply gave."""
+    async with LoopbackServer(
+        lambda request: f"Score: {7 + request.body['seed'] % 2}/10"
+    ) as server:
+        printed = await output_of("score", server.url, "any")
+    assert 7.3 < float(printed.split()[0]) < 7.7
+
+
+RIGHT = """\
+from itertools import groupby
+def solve(text): return max((len(list(run)) for _, run in groupby(text)), default=0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "share"),
+    [
+        (RIGHT, 1),
+        ("def solve(text): return 1", 0.4),
+        ("def solve(text): return 1 // len(text) + 3", 0.4),
+        ("import sys; sys.exit(0)", 0),
+        ("not Python at all", 0),
+        ("import os; solve = lambda text: int('A_SECRET' in os.environ)", 0.2),
+    ],
+)
+async def test_code_is_scored_by_its_tests(code, share, monkeypatch):
+    monkeypatch.setenv("A_SECRET", "1")
+    assert await best_code.run_tests(code) == share
+
+
+async def test_best_code_ends_a_candidate_that_never_returns():
+    """Only the first reply to arrive passes."""
+
+    def reply(request):
+        return f"```python\n{'while True: pass' if request.index else RIGHT}\n```"
+
+    async with LoopbackServer(reply) as server:
+        printed = await output_of("best_code", server.url, "any")
+    assert "groupby" in printed
+    assert printed.endswith("It passes every test.\n")
 
 
 @pytest.mark.real
