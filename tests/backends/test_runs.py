@@ -157,5 +157,6 @@ async def test_the_wire_changes_nothing():
 
 async def test_soak():
     """A short soak, with random cancels and every fault, leaves nothing behind."""
-    seen = await soak(150)
+    seen = await soak(300)
     assert all(seen[name] for name in ("votes", "failed", "dropped", "truncated", "cancelled"))
+    assert all(seen[name] for name in ("shared a request", "in a batch", "judge"))

@@ -1,19 +1,22 @@
 """Thousands of runs on one backend, with random cancels and every fault.
 
-Run as ``python -m tests.benchmarks.soak [RUNS]``; the tests run a short one. Every broken reply
-says 666 and every sound one says 1 or 2, so a vote from a broken trace would show.
+Run as ``python -m tests.benchmarks.soak [RUNS]``; the tests run a short one. The runs are plain
+votes, votes under DeepConf, labels asked for with `n`, free text with a judge, and best-of-n with
+an async scorer, alone or in a `Batch`. Only broken replies say 666, so a vote from one would show.
 """
 
 import asyncio
 import gc
+import json
 import logging
 import random
 import sys
 from collections import Counter
+from itertools import islice
 
 import anyio
 
-from asyncstop import AllTracesFailed, Controller, DeepConf
+from asyncstop import AllTracesFailed, Batch, Best, Controller, DeepConf, Meaning
 from asyncstop.backends import Limits, OpenAICompatible
 from asyncstop.testing import LoopbackServer, Reply
 
@@ -30,20 +33,51 @@ FAULTS = [
 ]
 OVERSIZED = Reply(raw=[EVENT, b"data: ", *[b"x" * 2**20] * 33, b"\n\n", STOP])
 ENDINGS = ("result", "result", "result", "timeout", "scope", "cancel twice", "error", "leave")
+SENTENCES = [
+    "It is because light scatters.",
+    "Because the air spreads light.",
+    "Nobody made it so.",
+]
 
 
-async def one_run(llm, dice):
-    """Run a vote and end it in a random way at a random time; give the way, and any votes."""
+async def score(answer):
+    await asyncio.sleep(0.002)
+    return answer == "2"
+
+
+def some_vote(llm, dice):
+    prompt, options = dice.choice(
+        [
+            ("?", {}),
+            ("?", {"prune": DeepConf(threshold=5.0, window=2)}),
+            ("a long prompt " * 300, {}),
+            ("Why?", {"extract": Meaning(llm.chat, question="Why is the sky blue?")}),
+            ("?", {"vote": Best(score, good_enough=1)}),
+        ]
+    )
+    seed = dice.choice([None, dice.getrandbits(30)])
+    return Controller(llm.chat(prompt), max_traces=8, seed=seed, **options)
+
+
+async def finish(work):
+    if isinstance(work, Controller):
+        await work.result()
+        return
+    async for _, result in work:
+        if isinstance(result, Exception):
+            raise result
+
+
+async def one_block(controllers, dice):
+    """Run a vote, or a batch of them, and end it in a random way at a random time."""
     ending, wait = dice.choice(ENDINGS), dice.uniform(0, 0.05)
-    prune = DeepConf(threshold=5.0, window=2) if dice.random() < 0.3 else None
-    controller = Controller(llm.chat("?"), prune=prune, max_traces=8, seed=dice.getrandbits(30))
 
     async def block():
         async with asyncio.timeout(wait if ending == "timeout" else None):
             with anyio.move_on_after(wait if ending == "scope" else None):
-                async with controller as run:
+                async with Batch(controllers) if controllers[1:] else controllers[0] as work:
                     if ending not in ("error", "leave"):
-                        await run.result()
+                        await finish(work)
                     await asyncio.sleep(wait * (ending != "result"))
                     if ending == "error":
                         raise KeyError
@@ -57,7 +91,7 @@ async def one_run(llm, dice):
     error = None if task.cancelled() else task.exception()
     if error and not isinstance(error, TimeoutError | KeyError | AllTracesFailed):
         raise error
-    return ending, controller.snapshot().traces
+    return ending
 
 
 async def soak(runs, *, seed=0, report=lambda done: None):
@@ -65,23 +99,32 @@ async def soak(runs, *, seed=0, report=lambda done: None):
 
     def reply(request):
         server.requests.clear()
+        seen["shared a request"] += request.choice > 0
         if (roll := dice.random()) < 0.15:
             fault = OVERSIZED if roll < 0.0003 else dice.choice(FAULTS)
             # Our raw replies have no logprobs, which would rightly end a run that prunes.
             return FAULTS[0] if fault.raw and request.top_logprobs else fault
+        if request.messages[1:]:
+            return dice.choice(list(json.loads(request.messages[1]["content"])["options"]))
+        if request.messages[0]["content"] == "Why?":
+            return dice.choice(SENTENCES)
         answer = 1 if roll < 0.85 else 2
         return Reply(f"So the Answer: {answer}", confidence=dice.choice([2, 9, 9, 9]))
 
     async def worker(numbers):
-        for number in numbers:
-            ending, traces = await one_run(llm, dice)
-            seen.update([ending, *(str(trace.status) for trace in traces)])
-            seen["votes"] += sum(trace.voted for trace in traces)
-            assert not any(trace.voted and "666" in trace.text for trace in traces)
-            report(number + 1)
+        while taken := list(islice(numbers, dice.choice([1, 1, 1, 1, 4]))):
+            controllers = [some_vote(llm, dice) for _ in taken]
+            seen.update([await one_block(controllers, dice)])
+            seen["in a batch"] += len(taken) * (len(taken) > 1)
+            for number, controller in zip(taken, controllers, strict=True):
+                traces = controller.snapshot().traces
+                seen.update(name for trace in traces for name in (str(trace.status), trace.role))
+                seen["votes"] += sum(trace.voted for trace in traces)
+                assert not any(trace.voted and "666" in trace.text for trace in traces)
+                report(number + 1)
 
     tasks = asyncio.all_tasks()
-    async with LoopbackServer(reply) as server:
+    async with LoopbackServer(reply, max_n=6) as server:
         limits = Limits(concurrency=48, tokens_per_minute=1e9)
         async with OpenAICompatible(
             server.url, model="m", limits=limits, first_token_timeout=0.2, idle_timeout=0.2
@@ -107,4 +150,4 @@ def main(runs):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 10_000)
+    main(int(sys.argv[1]) if sys.argv[1:] else 100_000)
