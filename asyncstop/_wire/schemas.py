@@ -48,7 +48,8 @@ def subschemas(schema: Any) -> Iterator[Json]:
     elif isinstance(schema, dict):
         yield schema
         for name in ("properties", "$defs", "definitions"):
-            yield from subschemas(list(schema.get(name, {}).values()))
+            if isinstance(named := schema.get(name), dict):
+                yield from subschemas(list(named.values()))
         for name in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
             yield from subschemas(schema.get(name))
 

@@ -35,8 +35,7 @@ class ServedModel:
         max_requests: The most requests in progress. One more gets a 429.
         max_streams: The most upstream streams open at once. Other traces wait their turn.
         limits: The `Limits` that the model's backend has, if those are to do the queueing in
-            place of `max_streams`. Give them ``take_turns=True``, so that no request waits for
-            the whole of an older one's vote.
+            place of `max_streams`.
 
     Raises:
         ValueError: A setting could never work.
@@ -62,7 +61,7 @@ class Upstream:
 
     def __init__(self, name: str, served: ServedModel) -> None:
         # Load is shed at the door, so the queue needs no cap of its own.
-        self.limits = served.limits or Limits(concurrency=served.max_streams, take_turns=True)
+        self.limits = served.limits or Limits(concurrency=served.max_streams)
         model = served.model if served.limits else limited(served.model, self.limits, retries=0)
         self.name, self.served = name, served
         self.planner = Planner(model, served.rules or Rules(), served.temperature)

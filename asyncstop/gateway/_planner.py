@@ -1,7 +1,7 @@
 """From a request to its run, within the operator's caps."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import msgspec
@@ -12,7 +12,17 @@ from asyncstop._wire.serving import invalid
 from asyncstop.gateway._relay import Relay
 from asyncstop.gateway._request import Chat
 from asyncstop.rules import DeepConf
-from asyncstop.sources import NEARLY_ZERO, Model, Source, is_greedy
+from asyncstop.sources import (
+    NEARLY_ZERO,
+    Chunk,
+    DescribedSource,
+    Model,
+    Source,
+    TraceRequest,
+    describe,
+    is_greedy,
+    wrap_each,
+)
 from asyncstop.strategies import Rules, TurnRules
 from asyncstop.turns import ANY_OBJECT, Turn, check_options, fields_among
 
@@ -76,6 +86,11 @@ class Planner:
             raise invalid(str(error)) from None
         if not wants_one and chosen.keys() - _OF_ANY_REPLY:
             raise invalid(f"The asyncstop field asks for a vote, but {why}.")
+        if not wants_one and options.get("abstain"):
+            raise invalid(
+                f"This model answers only when a vote agrees, but {why}. "
+                'Send "asyncstop": false for a reply with no vote.'
+            )
         caps = {name: options.get(name) for name in _OF_ANY_REPLY}
         return Relay(source, why, n=chat.n, copies=is_greedy(settings), seed=chat.seed, **caps)
 
@@ -112,7 +127,17 @@ def _vote(
     options |= chosen
     for option in {"ignore", "exact"} & defaults.keys() - chosen.keys():
         options[option] = fields_among(defaults[option], **kind, **options)
-    return Turn(source, seed=chat.seed, **kind, **options)
+    return Turn(wrap_each(source, _taking_turns), seed=chat.seed, **kind, **options)
+
+
+def _taking_turns(source: Source) -> Source:
+    """Under any `Limits`, no client is to wait for the whole of an older one's vote."""
+
+    def open_trace(request: TraceRequest) -> AsyncIterator[Chunk | str]:
+        request.run_order = 0
+        return source(request)
+
+    return DescribedSource(open_trace, describe(source))
 
 
 def _kind_of_turn(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -71,7 +71,6 @@ def configure(settings: Mapping[str, Any]) -> Configured:
         tokens_per_minute=serving.tokens_per_minute,
         max_spend=serving.max_spend,
         prices=serving.prices,
-        take_turns=True,
     )
     backend = endpoint.open(limits)
     if isinstance(backend, OpenAICompatible):

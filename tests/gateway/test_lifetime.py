@@ -9,11 +9,11 @@ import aiohttp
 import openai
 import pytest
 
-from asyncstop.backends import OpenAICompatible
+from asyncstop.backends import Limits, OpenAICompatible
 from asyncstop.gateway import Gateway
 from asyncstop.strategies import Rules
 from asyncstop.testing import LoopbackServer, Reply
-from tests.gateway.support import QUESTION, SEED, in_launch_order, serve, stack
+from tests.gateway.support import QUESTION, SEED, WEATHER, in_launch_order, serve, stack
 
 BODY = {"model": "any", "messages": QUESTION}
 
@@ -58,6 +58,33 @@ async def test_streams_queue_and_requests_past_the_limit_get_a_429():
         metrics = await s.metrics()
     assert metrics["asyncstop_replies_total", "voted"] == 3
     assert metrics["asyncstop_reply_seconds_count",] == 3
+
+
+@pytest.mark.parametrize("of_the_backend", [False, True])
+async def test_a_small_vote_takes_turns_with_an_older_large_one(of_the_backend):
+    """It makes no difference whose limits they queue under."""
+    release, limits = asyncio.Event(), Limits(concurrency=1)
+    options = {"limits": limits} if of_the_backend else {"max_streams": 1}
+
+    async def send(traces):
+        policy = {"stop": "none", "schedule": "eager", "max_traces": traces}
+        return await s.chat(
+            max_tokens=traces, tools=[WEATHER], tool_choice="required", asyncstop=policy
+        )
+
+    async def until_waiting(traces):
+        while limits.waiting + (await s.metrics())["asyncstop_streams_waiting",] < traces:
+            pass
+
+    async with stack(Reply(tool_calls=[("weather", {})], hold=release), **options) as s:
+        large = asyncio.ensure_future(send(10))
+        await until_waiting(9)
+        small = asyncio.ensure_future(send(3))
+        await until_waiting(12)
+        release.set()
+        await asyncio.gather(large, small)
+    order = [got.body["max_tokens"] for got in s.upstream.requests]
+    assert order == [10] + [10, 3] * 3 + [10] * 6
 
 
 @pytest.mark.parametrize("streamed", [False, True])

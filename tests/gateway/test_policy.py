@@ -92,6 +92,22 @@ async def test_with_abstention_an_unread_first_trace_is_never_the_reply(
     assert '"content":"' not in answer.text
 
 
+@pytest.mark.parametrize("fields", [{"temperature": 0}, {"top_k": 1}, {"n": 2}])
+async def test_the_operators_abstention_is_not_skipped_unless_the_client_opts_out(fields):
+    async with stack(rules=Rules(abstain="undecided")) as s:
+        refused = await s.chat(**fields)
+        assert (refused.status, s.upstream.requests) == (400, [])
+        assert '"asyncstop": false' in refused.error["message"]
+        assert (await s.chat(**fields, asyncstop=False)).json["asyncstop"]["voted"] is False
+
+
+async def test_a_malformed_schema_is_for_the_upstream_to_judge():
+    schema = {"type": "object", "properties": [None]}
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    async with stack(Reply("Invalid schema", status=400), api="messages") as s:
+        assert "Invalid schema" in (await s.chat(response_format=form)).error["message"]
+
+
 async def test_a_vote_shares_a_long_prompt_among_its_traces():
     """The backend's profile and the reply's limit reach the schedule through the gateway."""
     long = [{"role": "user", "content": "word " * 4000}]

@@ -79,12 +79,12 @@ class WaitingRoom:
         line = self._by_run[request.run_id]
         line.waiters.remove(waiter)
         self._count -= 1
-        if line.waiters and not (served and self._take_turns):
+        if line.waiters and (self._order(request) or not served):
             return
         del self._lines[bisect.bisect_left(self._lines, line.rank, key=_RANK)]
         if line.waiters:
             line.rank = self._rank(request, ahead=False)
-            self._lines.append(line)
+            bisect.insort(self._lines, line, key=_RANK)
         else:
             del self._by_run[request.run_id]
 
@@ -103,7 +103,10 @@ class WaitingRoom:
 
     def _rank(self, request: TraceRequest, *, ahead: bool) -> tuple[int, int]:
         ticket = next(self._tickets)
-        return (0 if self._take_turns else request.run_order), (-ticket if ahead else ticket)
+        return self._order(request), (-ticket if ahead else ticket)
+
+    def _order(self, request: TraceRequest) -> int:
+        return 0 if self._take_turns else request.run_order
 
 
 def _thread_safe_call_soon() -> Callable[[Callable[[], None]], object]:
