@@ -13,7 +13,7 @@ Arguments: TypeAlias = Mapping[str, Any]
 """Keyword arguments for `Controller`."""
 
 FIXED_VOTES = (8, 12, 16, 24)
-_TIMING = frozenset({"schedule", "order", "deadline", "token_budget"})
+_LIMITS = ("deadline", "token_budget")
 
 
 def baseline_policies(budget: int) -> dict[str, Arguments]:
@@ -27,7 +27,7 @@ def baseline_policies(budget: int) -> dict[str, Arguments]:
             for size in FIXED_VOTES
             if size < budget
         },
-        "one at a time": adaptive | {"concurrency": 1},
+        "one at a time": sequential(adaptive),
         "ESC, window by window": {
             "stop": _WholeWindows(ESC()),
             "vote": _count,
@@ -44,12 +44,24 @@ def fixed_size(name: str) -> int | None:
     return int(match[1] or match[2]) if match else None
 
 
+def is_fixed(arguments: Arguments) -> bool:
+    """Whether this is a plain vote of `max_traces`, all launched at once."""
+    return arguments.keys() == {"stop", "max_traces"} and arguments["stop"] is None
+
+
+def depends_on_timing(arguments: Arguments) -> bool:
+    """Whether this policy is exempt from the promise that timing never changes an answer."""
+    races = getattr(arguments.get("stop"), "races", False)
+    limited = any(arguments.get(name) is not None for name in _LIMITS)
+    return races or limited or arguments.get("order") == "finish"
+
+
 def sequential(arguments: Arguments) -> Arguments:
     """The same rules, reading one trace at a time with nothing cut short."""
-    if arguments.keys() == {"stop", "max_traces"} and arguments["stop"] is None:
-        return arguments  # A fixed vote reads every trace as it is.
-    kept = {name: value for name, value in arguments.items() if name not in _TIMING}
-    return kept | {"concurrency": 1}
+    if is_fixed(arguments):
+        return arguments
+    kept = {name: value for name, value in arguments.items() if name not in ("order", *_LIMITS)}
+    return kept | {"concurrency": 1, "schedule": "frugal"}
 
 
 def _count(ballots: Sequence[Ballot]) -> Mapping[Hashable, float]:

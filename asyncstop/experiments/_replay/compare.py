@@ -5,7 +5,8 @@ import random
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass, replace
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from anyio.from_thread import BlockingPortal, start_blocking_portal
@@ -13,7 +14,13 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from asyncstop import _checks
 from asyncstop._voting.settings import VoteSettings
 from asyncstop.errors import SetupError
-from asyncstop.experiments._replay.baselines import Arguments, baseline_policies, sequential
+from asyncstop.experiments._replay.baselines import (
+    Arguments,
+    baseline_policies,
+    depends_on_timing,
+    is_fixed,
+    sequential,
+)
 from asyncstop.experiments._replay.notes import Notes
 from asyncstop.experiments._replay.playback import Played, Player
 from asyncstop.experiments._replay.scored import (
@@ -21,6 +28,7 @@ from asyncstop.experiments._replay.scored import (
     PathLike,
     Questions,
     Samples,
+    ScoredQuestion,
     ScoredTrace,
 )
 from asyncstop.experiments._replay.summary import Replay, Sums
@@ -84,10 +92,7 @@ def replay(
             notes.add(question)
             dice = random.Random(f"{seed} {number}")
             try:
-                runs = [
-                    list(contest.play(question.shuffled(dice), question.labelled))
-                    for _ in range(repeats)
-                ]
+                runs = list(contest.runs(question, dice, repeats))
             except SetupError as error:
                 raise type(error)(f"on question {question.id}, {error}") from None
             # A question that is in several files is still one piece of evidence.
@@ -118,12 +123,22 @@ def sweep(
     return swept
 
 
+class _Entry(NamedTuple):
+    """A policy. Unless it is `timed` it cannot differ, and one run of a question checks that."""
+
+    name: str
+    player: Player
+    reference: Player
+    fixed: bool
+    timed: bool
+
+
 class _Contest:
     """The policies, each with its one-at-a-time reference. Equal ones are played only once."""
 
     def __init__(self, policies: Mapping[str, Arguments], budget: int, portal: BlockingPortal):
         self._budget = budget
-        self._players: dict[str, tuple[Player, Player]] = {}
+        self._entries: list[_Entry] = []
         made: list[tuple[Arguments, Player]] = []
 
         def player(arguments: Arguments) -> Player:
@@ -134,19 +149,31 @@ class _Contest:
 
         for name, given in policies.items():
             arguments = {"max_traces": budget, **given}
-            self._players[name] = player(arguments), player(sequential(arguments))
+            players = player(arguments), player(sequential(arguments))
+            kind = is_fixed(arguments), depends_on_timing(arguments)
+            self._entries.append(_Entry(name, *players, *kind))
 
-    def play(self, traces: Sequence[ScoredTrace], labelled: bool) -> Iterator[Sums]:
-        """One run of each policy on `traces`, and last the plain vote of the whole budget."""
-        played: dict[Player, Played] = {}
-        for name, (player, reference) in self._players.items():
-            try:
-                played |= {p: p.play(traces) for p in {player, reference} if p not in played}
-            except SetupError as error:
-                raise type(error)(f"cannot replay {name!r}: {error}") from None
-            yield _sums(played[player], played[reference], traces, labelled)
-        plain = _plain_vote(traces[: self._budget])
-        yield _sums(plain, plain, traces, labelled)
+    def runs(
+        self, question: ScoredQuestion, dice: random.Random, repeats: int
+    ) -> Iterator[list[Sums]]:
+        """For each shuffle, a run of each policy, and last the plain vote of the whole budget."""
+        labelled, whole = question.labelled, not any(t.is_partial for t in question.traces)
+        for repeat in range(repeats):
+            traces = question.shuffled(dice)
+            play = cache(partial(Player.play, traces=traces))
+            sums = []
+            for name, player, reference, fixed, timed in self._entries:
+                try:
+                    if fixed and whole:
+                        run = expected = _plain_vote(traces[: player.budget])
+                    else:
+                        run = play(player)
+                        expected = play(reference) if timed or repeat == 0 else run
+                except SetupError as error:
+                    raise type(error)(f"cannot replay {name!r}: {error}") from None
+                sums.append(_sums(run, expected, traces, labelled))
+            plain = _plain_vote(traces[: self._budget])
+            yield [*sums, _sums(plain, plain, traces, labelled)]
 
 
 def _plain_vote(traces: Sequence[ScoredTrace]) -> Played:

@@ -12,13 +12,14 @@ class Notes:
 
     def __init__(self, samples: Samples, budget: int) -> None:
         self._samples, self._budget = samples, budget
-        self._traces = self._lost = self._estimated = self._unlabelled = 0
+        self._traces = self._lost = self._partial = self._estimated = self._unlabelled = 0
 
     def add(self, question: ScoredQuestion) -> None:
         """Take in one question."""
         traces = question.traces
         self._traces += len(traces)
         self._lost += sum(trace.group is None for trace in traces)
+        self._partial += sum(trace.is_partial for trace in traces)
         self._estimated += sum(trace.estimated for trace in traces)
         self._unlabelled += not question.labelled
 
@@ -39,6 +40,11 @@ class Notes:
             yield (
                 f"{self._lost:,} of {traces:,} traces cast no vote: they failed, were cut short or "
                 "could not be read. --extract chooses how to read them."
+            )
+        if self._partial:
+            yield (
+                f"{self._partial:,} of {traces:,} traces were cut short as they were recorded, so "
+                "the plain vote that the figures are relative to lacks their tokens and answers."
             )
         if self._estimated:
             yield f"The token counts of {self._estimated:,} of {traces:,} traces are estimates."

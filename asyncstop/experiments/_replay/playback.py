@@ -169,7 +169,7 @@ class _Server:
                 part = scores[sent * len(scores) // size : upto * len(scores) // size]
                 ledger.receive(call, Chunk(tokens=upto - sent, confidences=part if k else None))
                 sent = upto
-        if recorded.status in (Status.DROPPED, Status.CANCELLED):
+        if trace.is_partial:
             yield start + size + 1
             raise SetupError(
                 f"this policy reads past the end of a trace that was {recorded.status} after "

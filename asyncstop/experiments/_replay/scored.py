@@ -62,6 +62,11 @@ class ScoredTrace:
         return Status.TRUNCATED if finish in TRUNCATED else Status.FAILED
 
     @property
+    def is_partial(self) -> bool:
+        """Whether the run that recorded it cut it short."""
+        return self.recorded.status in (Status.DROPPED, Status.CANCELLED)
+
+    @property
     def estimated(self) -> bool:
         """Whether `tokens` is a guess."""
         return self.recorded.estimated or self.recorded.tokens is None
