@@ -38,7 +38,7 @@ _ENDPOINT: Flags = {
 }
 _RULES: Flags = {
     "preset": _rule("A named set of rules", _names.PRESETS),
-    "stop": _rule("When the vote is decided (default adaptive; also none)", _names.STOPS),
+    "stop": _rule("When the vote is decided (default auto; also none)", _names.STOPS),
     "prune": _rule("Drop unconfident traces", _names.PRUNES),
     "vote": _rule("How votes are weighed (default majority)", _names.VOTES),
     "abstain": _rule("Withhold the answer if too weak in", _names.ABSTAINS),

@@ -63,6 +63,11 @@ PRESETS: Table = {
 }
 
 
+def extractor_for(vote: object) -> str | None:
+    """The name of the extractor that `vote` needs, if answers as text will not do."""
+    return {"numbers": "number", "objects": "json"}.get(getattr(vote, "reads", None) or "")
+
+
 def extractors(question: str | None = None, model: Model | None = None) -> Table:
     """`EXTRACTORS`, and the one that needs to know the question and the model that is asked it."""
 

@@ -55,6 +55,7 @@ class Strategy(Rules, frozen=True, kw_only=True):
         strategy: One of `STRATEGIES`.
         extract: ``final``, ``number``, ``math``, ``text``, ``json`` or ``meaning``, or an
             extractor such as ``JSON(Invoice)``. A question with options is always read as a letter.
+            By default, a ``mean`` or ``median`` vote reads numbers, and ``fields`` reads JSON.
         instruction: Follows the question, in place of our request to reason and mark the answer.
         preamble: Messages before the question, such as a system prompt and worked examples.
         sampling: Settings for the model. By default a vote is at a server's own temperature, or
@@ -121,7 +122,11 @@ class Strategy(Rules, frozen=True, kw_only=True):
         if callable(self.extract):
             return self.extract  # type: ignore[no-any-return]
         named = _names.build("extract", self.extract or "final", _names.extractors(question, model))
-        return named or FinalAnswer()
+        if named == FinalAnswer() and (
+            needed := _names.extractor_for(self.arguments().get("vote"))
+        ):
+            named = _names.EXTRACTORS[needed]()
+        return named  # type: ignore[no-any-return]
 
     def messages(self, question: str, options: Sequence[str] = ()) -> list[dict[str, Any]]:
         """The conversation that each sample is given. CoSQ adds its accepted claims to it."""

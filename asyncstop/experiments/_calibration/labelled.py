@@ -33,8 +33,9 @@ def labelled_run(
     strategy = strategy or Strategy()
     if strategy.strategy not in ("vote", "majority"):
         raise ValueError(f"samples can be calibrated for a vote, not for {strategy.strategy}")
-    samples = Samples([path], strategy.extract, questions)
-    budget = vote_arguments(strategy).get("max_traces", samples.budget)
+    arguments = vote_arguments(strategy)
+    samples = Samples([path], strategy.extract, questions, [arguments.get("vote")])
+    budget = arguments.get("max_traces", samples.budget)
     if short := samples.shorter_than(budget):
         raise ValueError(
             f"{short}, and a smaller vote would score differently: "

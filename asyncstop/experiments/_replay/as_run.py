@@ -73,7 +73,7 @@ def _records(samples: Samples, conditions: Mapping[str, Strategy]) -> Iterator[R
                     yield _record(question, [trace], alone, id, ONE_SAMPLE, repeat)
             traces = question.shuffled(random.Random(number))
             for name, player in players.items():
-                yield _record(question, traces, player.play(traces), id, name)
+                yield _record(question, traces, player.answer(question, traces), id, name)
 
 
 def _record(

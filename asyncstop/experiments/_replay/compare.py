@@ -70,12 +70,11 @@ def replay(
         ValueError: A file is malformed or empty, or no question has enough traces for a budget.
     """
     _checks.whole("repeats", repeats)
-    samples = Samples(
-        [pools] if isinstance(pools, str | os.PathLike) else pools, extract, questions
-    )
-    budget = samples.budget if max_traces is None else max_traces
     if policies is None:
         policies = {name: {"schedule": name} for name in ("frugal", "balanced", "eager")}
+    paths = [pools] if isinstance(pools, str | os.PathLike) else pools
+    samples = Samples(paths, extract, questions, (each.get("vote") for each in policies.values()))
+    budget = samples.budget if max_traces is None else max_traces
     largest = budget
     for asked in (budget, *(each.get("max_traces", budget) for each in policies.values())):
         _checks.whole("max_traces, within the traces recorded,", asked, 1, samples.longest)
@@ -160,7 +159,7 @@ class _Contest:
         labelled, whole = question.labelled, not any(t.is_partial for t in question.traces)
         for repeat in range(repeats):
             traces = question.shuffled(dice)
-            play = cache(partial(Player.play, traces=traces))
+            play = cache(partial(Player.answer, question=question, traces=traces))
             sums = []
             for name, player, reference, fixed, timed in self._entries:
                 try:

@@ -21,10 +21,12 @@ from asyncstop._voting.voting import Voting
 from asyncstop.controller import Controller
 from asyncstop.errors import AllTracesFailed, LogprobsError, SetupError, TraceError
 from asyncstop.experiments._replay.pools import unpack
-from asyncstop.experiments._replay.scored import ScoredTrace
+from asyncstop.experiments._replay.scored import ScoredQuestion, ScoredTrace
+from asyncstop.experiments._running.scoring import is_right
 from asyncstop.results import Reason, Result, Status
 from asyncstop.rules import Abstain
 from asyncstop.sources import Chunk, TraceRequest
+from asyncstop.strategies import extractor_for
 
 _PIECES = 64
 """A trace whose progress matters is played in this many chunks, so a drop is at most one late."""
@@ -65,7 +67,7 @@ class Player:
         given.pop("token_events", None)
         if isinstance(given.get("abstain"), bool):
             given["abstain"] = Abstain() if given["abstain"] else None
-        self._settings = VoteSettings(**{"seed": 0} | given, extract=self._answer)
+        self._settings = VoteSettings(**{"seed": 0} | given, extract=self._read)
         self._portal = portal
         self._traces: Sequence[ScoredTrace] = ()
         self.budget = self._settings.max_traces
@@ -85,7 +87,17 @@ class Player:
         winner = traces[result.winner.index] if result and result.winner else None
         return Played(result, None if result and result.abstained else winner, *server.spent())
 
-    def _answer(self, text: str) -> Any:
+    def answer(self, question: ScoredQuestion, traces: Sequence[ScoredTrace]) -> Played:
+        """`play`, where an answer that the vote puts together is scored in its own right."""
+        played, vote = self.play(traces), self._settings.vote
+        if not (played.result and played.winner and extractor_for(vote) and question.gold):
+            return played
+        answer = played.result.answer
+        right = self._portal.call(is_right, question.extractor, answer, question.gold, vote)
+        winner = replace(played.winner, answer=answer, group=repr(answer), correct=right)
+        return replace(played, winner=winner)
+
+    def _read(self, text: str) -> Any:
         return self._traces[int(text)].answer
 
 

@@ -15,7 +15,6 @@ from anyio.from_thread import BlockingPortal
 
 from asyncstop._values import is_answer
 from asyncstop._voting.settings import VoteSettings
-from asyncstop.answers import Choice
 from asyncstop.controller import Controller
 from asyncstop.experiments._data.cells import gold_answers
 from asyncstop.experiments._data.loading import load_questions
@@ -25,7 +24,7 @@ from asyncstop.experiments._replay.pools import PoolQuestion, RecordedTrace
 from asyncstop.experiments._running.scoring import default_extract, is_right
 from asyncstop.results import Status
 from asyncstop.sources import FAULTS, TRUNCATED, TraceRequest, estimate_tokens
-from asyncstop.strategies import Strategy
+from asyncstop.strategies import Strategy, extractor_for
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Extractor: TypeAlias = Callable[[str], Any]
@@ -81,6 +80,7 @@ class ScoredQuestion:
     options: tuple[str, ...]
     gold: tuple[Any, ...]
     traces: list[ScoredTrace]
+    extractor: Extractor
 
     @property
     def labelled(self) -> bool:
@@ -96,8 +96,9 @@ class Samples:
     """The samples at some paths.
 
     Args:
-        extract: An extractor, or its name. If given, it reads every trace that has a text.
+        extract: An extractor, or its name. If given, it reads every trace anew.
         questions: A data set whose gold answers and options are used, matched by id.
+        votes: Those that will be played, which may need an extractor other than the default.
 
     Attributes:
         sizes: Each question's id, and how many traces it has.
@@ -112,12 +113,20 @@ class Samples:
         paths: Iterable[PathLike],
         extract: str | Extractor | None = None,
         questions: Questions | None = None,
+        votes: Iterable[object] = (),
     ) -> None:
+        needed = set(map(extractor_for, votes))
+        if extract is None and len(needed) > 1:
+            raise ValueError(
+                "these votes read answers in different ways, and all must vote on the same ones: "
+                "choose with --extract, such as number or json"
+            )
+        suited = extract or next(iter(needed), None)
         self.files = [file for path in paths for file in open_samples(Path(path))]
         if isinstance(questions, str | os.PathLike):
             questions = load_questions(questions, strict=False)
         self._asked = None if questions is None else {each.id: each for each in questions}
-        self._rereads = extract is not None
+        self._rereads = suited is not None
         self.extractors: list[str | Extractor] = []
         self.sizes: list[tuple[str, int]] = []
         self.missing = 0
@@ -128,7 +137,7 @@ class Samples:
                 ids.add(question.id)
                 self.sizes.append((str(question.id), len(question.traces)))
             self.missing += max(file.planned - len(ids), 0)
-            self.extractors.append(extract or default_extract(golds))
+            self.extractors.append(suited or default_extract(golds))
         self.longest = max((size for _, size in self.sizes), default=0)
         self.budget = min(VoteSettings.max_traces, self.longest)
         if not self.longest:
@@ -137,10 +146,9 @@ class Samples:
     def scored(self, portal: BlockingPortal) -> Iterator[tuple[SampleFile, ScoredQuestion]]:
         """Each question in turn, and its file. Extractors may be async, so they run on `portal`."""
         for file, extract in zip(self.files, self.extractors, strict=True):
-            extractor = (
-                Strategy(extract=extract).extractor() if isinstance(extract, str) else extract
-            )
             for question in self._questions(file):
+                options, text = question.options or (), question.question
+                extractor = Strategy(extract=extract).extractor(options, question=text)
                 yield file, portal.call(_score, question, extractor, self._rereads)
 
     def shorter_than(self, budget: int) -> str:
@@ -181,8 +189,6 @@ def _matched(file: SampleFile, asked: dict[str, Question]) -> Iterable[PoolQuest
 
 async def _score(question: PoolQuestion, extractor: Extractor, rereads: bool) -> ScoredQuestion:
     options, gold = tuple(question.options or ()), gold_answers(question.gold)
-    if options:
-        extractor = Choice(options)
     traces = [ScoredTrace(trace, _length(trace)) for trace in question.traces]
     replies: dict[ScoredTrace, str] = {}
     stated: dict[str, Any] = {}  # The answers that the file gives, by the reply made up for each.
@@ -190,7 +196,7 @@ async def _score(question: PoolQuestion, extractor: Extractor, rereads: bool) ->
         recorded = trace.recorded
         if recorded.text is not None and (rereads or recorded.answer is msgspec.UNSET):
             replies[trace] = recorded.text
-        elif recorded.group is not None:
+        elif recorded.group is not None and not rereads:
             trace.group, trace.answer = ("recorded", recorded.group), recorded.answer
         elif is_answer(recorded.answer):
             replies[trace] = _as_reply(recorded.answer)
@@ -198,7 +204,7 @@ async def _score(question: PoolQuestion, extractor: Extractor, rereads: bool) ->
     readings = await _read([text for text, _ in Counter(replies.values()).most_common()], extractor)
     for trace, text in replies.items():
         trace.group, trace.answer = readings[text]
-        if trace.group is None and text in stated:  # What the file calls an answer is one.
+        if trace.group is None and text in stated and not rereads:  # The file calls it an answer.
             trace.group, trace.answer = ("unread", text), stated[text]
 
     verdicts: dict[str, bool | None] = {}
@@ -211,7 +217,9 @@ async def _score(question: PoolQuestion, extractor: Extractor, rereads: bool) ->
                 verdicts[name] = right or trace.recorded.answer in gold or right
             trace.correct = verdicts[name]
         trace.answer = spokesmen.setdefault(trace.group, trace.answer)
-    return ScoredQuestion(str(question.id), question.question or "", options, gold, traces)
+    return ScoredQuestion(
+        str(question.id), question.question or "", options, gold, traces, extractor
+    )
 
 
 async def _read(replies: Sequence[str], extractor: Extractor) -> dict[str, tuple[Hashable, Any]]:

@@ -1,12 +1,14 @@
 """Whether an answer is right: the one scorer of runs, replays and calibrations."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
 from asyncstop.answers import Choice, same_answer
 from asyncstop.experiments._running.store import Outcome
 from asyncstop.results import Result
+from asyncstop.rules import Mean, Median, PerField
 
 _SYNONYMS = {"true": "Yes", "false": "No", "yes": "True", "no": "False"}
 
@@ -28,18 +30,25 @@ def default_extract(golds: Iterable[Any]) -> str:
 
 
 async def is_right(
-    extractor: Callable[[str], Any], answer: Any, gold: Sequence[Any]
+    extractor: Callable[[str], Any], answer: Any, gold: Sequence[Any], vote: object = None
 ) -> bool | None:
     """Whether `answer` would share a tally with any of `gold`; None if there is no gold.
 
     Args:
         answer: What `extractor` read from a reply.
         gold: As `Question.gold` has them: letters, if `extractor` is a `Choice`.
+        vote: What gave the answer. An estimate is right within its own ``within``, and `PerField`
+            compares with the gold as it compares two samples.
     """
     if not gold:
         return None
     if isinstance(extractor, Choice):
         return answer in gold
+    if isinstance(vote, Mean | Median):
+        reach = vote.within * (1 + 1e-9)
+        extractor = _Compared(extractor, equal=lambda one, other: abs(one - other) <= reach)
+    elif isinstance(vote, PerField):
+        extractor = _Compared(extractor, key=vote.key)
     synonyms = filter(None, (_SYNONYMS.get(str(each).lower()) for each in gold))
     for each in (*gold, *synonyms):
         if await same_answer(extractor, answer, each):
@@ -47,11 +56,25 @@ async def is_right(
     return False
 
 
-async def outcome(extractor: Callable[[str], Any], result: Result, gold: Sequence[Any]) -> Outcome:
+async def outcome(
+    extractor: Callable[[str], Any], result: Result, gold: Sequence[Any], vote: object
+) -> Outcome:
     """How a result is scored."""
     if result.abstained:
         return "abstained"
     if result.answer is None:
         return "unparseable"
-    right = await is_right(extractor, result.answer, gold)
+    right = await is_right(extractor, result.answer, gold, vote)
     return "unlabelled" if right is None else "correct" if right else "wrong"
+
+
+@dataclass(frozen=True)
+class _Compared:
+    """An extractor, with another way to compare its answers."""
+
+    read: Callable[[str], Any]
+    key: Callable[[Any], Any] | None = None
+    equal: Callable[[Any, Any], bool] | None = None
+
+    def __call__(self, text: str) -> Any:
+        return self.read(text)

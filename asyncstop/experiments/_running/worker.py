@@ -104,6 +104,7 @@ class Worker(anyio.AsyncContextManagerMixin):
         fields |= {"seconds": attempts.seconds, "shared_cache": self._workload.shared_cache}
         judge = self._model_for(condition)
         extractor = strategy.extractor(question.options, question=question.text, model=judge)
+        vote = strategy.arguments().get("vote")
         outcome: Outcome = "failed"
         pooled = b""
         try:
@@ -111,7 +112,7 @@ class Worker(anyio.AsyncContextManagerMixin):
                 if condition == self._workload.recorded:
                     pooled = await _pooled(question, extractor, result, logprobs or DeepConf().k)
                 outcome = rescored(
-                    await scoring.outcome(extractor, result, question.gold),
+                    await scoring.outcome(extractor, result, question.gold, vote),
                     answered=result.answer is not None,
                     strictly=bool(question.gold) and condition in config.malformed_is_wrong,
                 )

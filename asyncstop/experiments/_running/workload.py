@@ -12,7 +12,7 @@ from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._running.config import Config, StoredConfig
 from asyncstop.experiments._running.fairness import cancels_traces
 from asyncstop.experiments._running.scoring import default_extract
-from asyncstop.strategies import DEFAULTS, Strategy, resolved
+from asyncstop.strategies import DEFAULTS, Strategy, extractor_for, resolved
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +55,8 @@ def resolve(
                 defaults[name] = earlier.defaults[name]
             else:
                 golds = (gold for question in data for gold in question.gold)
-                defaults[name] = {**DEFAULTS, "extract": strategy.extract or default_extract(golds)}
+                extract = strategy.extract or extractor_for(strategy.arguments().get("vote"))
+                defaults[name] = {**DEFAULTS, "extract": extract or default_extract(golds)}
             conditions[name] = _resolved(strategy, defaults[name], is_recorded=name == recorded)
         except ValueError as error:
             raise ValueError(f"condition {name!r}: {error}") from None
