@@ -1,15 +1,28 @@
 import json
+import random
 from collections import Counter
 from pathlib import Path
 
+import msgspec
 import pytest
 
-from asyncstop import ESC, Abstain
+from asyncstop import ESC, Abstain, AdaptiveConsistency, Controller
+from asyncstop._voting.settings import VoteSettings
 from asyncstop.cosq import CriticalCoSQ, GroundedCoSQ
-from asyncstop.experiments import Calibration, NoThreshold, calibrate, evaluate, read_records
+from asyncstop.experiments import (
+    Calibration,
+    NoThreshold,
+    Record,
+    calibrate,
+    evaluate,
+    read_records,
+)
+from asyncstop.experiments._calibration.agreement import agreement_range
 from asyncstop.experiments._running.store import StoredTrace
+from asyncstop.records import as_data
 from asyncstop.results import Candidate
 from asyncstop.strategies import Strategy
+from asyncstop.testing import Script, Scripted, run_virtual
 from tests.experiments.stored import command, records, store
 
 SAMPLE = Path(__file__).with_name("sample_calibration.json")
@@ -142,6 +155,39 @@ def test_sample_file():
     respelt = Strategy(stop="esc:window=5", max_traces=20, schedule="eager", abstain="agreement")
     assert calibration.strategy(respelt).arguments()["abstain"] == abstain
     assert calibration.strategy(calibration.strategy()) == calibration.strategy()
+
+
+def test_version_1_with_no_stop_rule(tmp_path):
+    """It means Adaptive-Consistency, and is refused for today's default."""
+    old = json.loads(SAMPLE.read_text()) | {"policy": {"stop": None, "abstain": "agreement"}}
+    (path := tmp_path / "file.json").write_text(json.dumps(old | {"model": "mock"}))
+    calibration = Calibration.load(path, model="mock")
+    for strategy in (calibration.strategy(), calibration.strategy(Strategy(abstain="agreement"))):
+        assert strategy.arguments()["stop"] == AdaptiveConsistency()
+        assert strategy.sampling == {"temperature": 0.7}
+    assert calibration.abstain(stop=AdaptiveConsistency()).min_agreement == 0.858
+    with pytest.raises(ValueError, match="stop was AdaptiveConsistency"):
+        calibration.abstain()
+    asked = command("ask", "Why?", "--mock", "--seed", 0, "--calibration", path, "--json")
+    assert sum(line["votes"] for line in json.loads(asked.stdout)["tally"]) >= 4
+
+
+@pytest.mark.parametrize("stop", ["auto", "adaptive", "esc:3"])
+def test_the_range_holds_the_agreement_of_a_vote_that_waits(stop):
+    """Over random answers, lost traces and lengths."""
+    dice, bounded = random.Random(0), 0
+    rules = Strategy(stop=stop, max_traces=16).arguments()
+    for _ in range(60):
+        replies = dice.choices(["Answer: 1", "Answer: 2", "Answer: 3", ""], [9, 3, 1, 1], k=16)
+        source = Scripted([Script(reply, seconds=dice.random()) for reply in replies])
+        plain = run_virtual(Controller(source, **rules).run())
+        waited = run_virtual(Controller(source, **rules, abstain=Abstain(undecided=False)).run())
+        blanks = {"id": "", "condition": "", "question": "", "outcome": "unlabelled"}
+        record = msgspec.convert(as_data(plain) | blanks, Record)
+        low, high = agreement_range(record, VoteSettings(**rules))
+        assert low <= waited.agreement <= high
+        bounded += 0 < low < high
+    assert bounded > 5
 
 
 def test_another_model_or_policy():
