@@ -7,6 +7,7 @@ import faulthandler
 import json
 import re
 import sys
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -25,28 +26,32 @@ def _latex(text: str) -> str:
     return rf"$\boxed{{{text}}}$"
 
 
-def _judge(library: Any, expressions: list[str]) -> bool:
+@lru_cache(maxsize=1024)
+def _parse(library: Any, text: str) -> Any:
     # Units are gone already, and math-verify would take the t of 4t for one.
     keep_units = import_module("latex2sympy2_extended").NormalizationConfig(
         basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="all"
     )
     config = [library.LatexExtractionConfig(normalization_config=keep_units)]
-    first, *rest = (
-        library.parse(_latex(text), config, "no_fallback", "first_match", None)
-        for text in expressions
-    )
+    return library.parse(_latex(text), config, "no_fallback", "first_match", None)
+
+
+def _judge(library: Any, expressions: list[str]) -> bool:
+    first, *rest = (_parse(library, text) for text in expressions)
     if not rest:
         library.verify(first, library.parse("1", parsing_timeout=None), timeout_seconds=None)
         return bool(first)
+    if _differ(first[0], rest[0][0]):  # First, since math-verify simplifies, which is slow.
+        return False
     # Both ways round, or the gold 0 would match any equation that ends in "= 0".
     return all(
         library.verify(gold, other, allow_set_relation_comp=True, timeout_seconds=None)
         for gold, other in [(first, rest[0]), (rest[0], first)]
-    ) and not _differ(first[0], rest[0][0])
+    )
 
 
 def _differ(first: Any, second: Any) -> bool:
-    """Say whether exact arithmetic tells apart what math-verify, which rounds, found equal."""
+    """Say whether exact arithmetic tells them apart, which math-verify may not, as it rounds."""
     sympy = import_module("sympy")
     if isinstance(first, sympy.Equality) and isinstance(second, sympy.Equality):
         ratio = sympy.simplify((first.lhs - first.rhs) / (second.lhs - second.rhs))
