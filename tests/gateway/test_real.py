@@ -4,12 +4,24 @@ import asyncio
 import json
 import subprocess
 import urllib.request
+from typing import Literal
 
 import openai
 import pytest
+from pydantic import BaseModel
 
 from asyncstop.testing import LoopbackServer, Reply
-from tests.gateway.support import QUESTION, WEATHER, samples, serve
+from tests.gateway.support import (
+    QUESTION,
+    UPSTREAM_APIS,
+    WEATHER,
+    anthropic_client,
+    openai_client,
+    run_agent,
+    samples,
+    serve,
+)
+from tests.servers import llama
 
 pytestmark = pytest.mark.real
 
@@ -137,3 +149,72 @@ async def test_leaving_frees_llama_servers_slots(llama_server):
         await asyncio.wait_for(until_processing(6), 30)
         asking.cancel()
         await asyncio.wait_for(until_processing(0), 5)
+
+
+# SmolLM2's own template has no tools. From this one llama-server learns how calls are written, and
+# the model, which was never taught to call, learns it from the worked examples.
+TOOL_TEMPLATE = """\
+{%- if tools %}<|im_start|>system
+Tools: {{ tools | tojson }}<|im_end|>
+{% endif %}
+{%- for message in messages %}<|im_start|>{{ message.role }}
+{{ message.content or "" }}
+{%- for call in message.tool_calls or [] %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>
+{%- endfor %}<|im_end|>
+{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+
+
+def worked_examples(*cities):
+    """Earlier turns, as Anthropic's messages, in which the weather tool was called."""
+    for city in cities:
+        call = {"type": "tool_use", "id": city, "name": "weather", "input": {"city": city}}
+        result = {"type": "tool_result", "tool_use_id": city, "content": "Dry"}
+        yield {"role": "user", "content": f"Weather in {city}?"}
+        yield {"role": "assistant", "content": [call]}
+        yield {"role": "user", "content": [result]}
+        yield {"role": "assistant", "content": "Dry."}
+
+
+@pytest.mark.parametrize("api", UPSTREAM_APIS)
+async def test_a_tool_call_is_voted_on_over_each_of_llama_servers_apis(llama_with_tools, api):
+    tool = {"name": "weather", "input_schema": WEATHER["function"]["parameters"]}
+    question = {"role": "user", "content": "Weather in Oslo?"}
+    request = {"model": "any", "max_tokens": 40, "tools": [tool], "tool_choice": {"type": "any"}}
+    request["messages"] = [*worked_examples("Lima", "Rome", "Paris"), question]
+    flags = ("--base-url", llama_with_tools, "--model", "m", "--api", api, "--max-traces", "8")
+    async with (
+        serve(*flags, "--schedule", "frugal") as (_, url),
+        anthropic_client(url) as client,
+        client.messages.stream(**request, extra_body={"temperature": 0.3}) as stream,
+    ):
+        [end] = [event async for event in stream if event.type == "message_delta"]
+        [call] = (await stream.get_final_message()).content
+    assert (call.name, call.input) == ("weather", {"city": "Oslo"})
+    assert end.asyncstop["decided"]
+
+
+@pytest.fixture(scope="module")
+def llama_with_tools():
+    with llama("--jinja", "--chat-template", TOOL_TEMPLATE, slots=1) as url:
+        yield url
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_the_agents_sdk_through_to_llama_server(llama_server, streamed):
+    agents = pytest.importorskip("agents")
+
+    class Country(BaseModel):
+        capital: Literal["Lima", "Oslo", "Paris"]
+
+    agent = agents.Agent("Geographer", output_type=Country)
+    async with (
+        serve("--base-url", llama_server, "--model", "m", "--max-traces", "8") as (_, url),
+        openai_client(url) as client,
+    ):
+        question = CAPITAL["messages"][0]["content"]
+        result = await run_agent(client, agent, question, streamed=streamed)
+    assert result.final_output == Country(capital="Paris")
