@@ -110,8 +110,8 @@ class TraceRequest:
         n: How many traces are wanted, with consecutive indices and seeds. The source may answer
             only some of them, as long as it answers one. The run asks again for any that got no
             chunk, if it still needs them.
-        run_order: Lower for a run that started earlier, so that a queue can serve it first. Runs
-            that give 0 take turns.
+        run_order: Lower for a run that started earlier, so that a queue can serve it first.
+        takes_turns: Asks a queue to let this run take turns with others, whatever their order.
         stopped_by: Describes the rules by which the run may close its traces early; empty if it
             reads them all to the end. Those that do finish under such rules are not a fair sample.
         may_wait: True for a spare that the default schedule chose, which a backend may put off.
@@ -125,6 +125,7 @@ class TraceRequest:
     queued: bool = False
     n: int = 1
     run_order: int = 0
+    takes_turns: bool = False
     stopped_by: str = ""
     may_wait: bool = False
 

@@ -73,7 +73,7 @@ class Planner:
             settings = {name: settings[name] for name in settings if name not in _NARROWING}
             settings["temperature"] = self._temperature
         try:
-            source = self._model(chat.messages, **settings)
+            source = wrap_each(self._model(chat.messages, **settings), _taking_turns)
             if wants_one:
                 why = "no vote was asked for"
             elif is_greedy(settings) and options["max_traces"] > 1:
@@ -127,14 +127,14 @@ def _vote(
     options |= chosen
     for option in {"ignore", "exact"} & defaults.keys() - chosen.keys():
         options[option] = fields_among(defaults[option], **kind, **options)
-    return Turn(wrap_each(source, _taking_turns), seed=chat.seed, **kind, **options)
+    return Turn(source, seed=chat.seed, **kind, **options)
 
 
 def _taking_turns(source: Source) -> Source:
     """Under any `Limits`, no client is to wait for the whole of an older one's vote."""
 
     def open_trace(request: TraceRequest) -> AsyncIterator[Chunk | str]:
-        request.run_order = 0
+        request.takes_turns = True
         return source(request)
 
     return DescribedSource(open_trace, describe(source))

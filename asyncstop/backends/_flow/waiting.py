@@ -106,7 +106,7 @@ class WaitingRoom:
         return self._order(request), (-ticket if ahead else ticket)
 
     def _order(self, request: TraceRequest) -> int:
-        return 0 if self._take_turns else request.run_order
+        return 0 if self._take_turns or request.takes_turns else request.run_order
 
 
 def _thread_safe_call_soon() -> Callable[[Callable[[], None]], object]:
