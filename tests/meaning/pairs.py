@@ -26,6 +26,9 @@ Who wrote it? | Gabriel García Márquez | Gabriel Garcia Marquez
 Is it safe? | It isn't safe. | It is not safe.
 Is it safe? | Yes. | Answer: Yes, it is safe.
 | 首都是巴黎。 | 首都是巴黎
+Who designed it? | Jørn Utzon | According to the passage, Jorn Utzon designed it.
+Who designed it? | The text says that Utzon designed it. | Utzon, based on the given context.
+How many eggs? | A dozen. | 12
 """)
 
 NEVER_SAME = _pairs(r"""
@@ -105,6 +108,21 @@ Can I return it? | Sale items can be returned. | Sale items can't be returned.
 Ist es sicher? | Es ist sicher. | Es ist nicht sicher.
 | 它是安全的。 | 它是不安全的。
 | 条约于1918年签署。 | 条约于1919年签署。
+Who was king? | henry vii | henry viii
+Which model? | GPT-4 | GPT-4o
+Which? | The first one. | The second one.
+When was it built? | before 1990 | after 1990
+When was it built? | In spring 1990. | In autumn 1990.
+How many came? | more than 30 | fewer than 30
+How many came? | More than 30 came. | No more than 30 came.
+What was the result? | a $200 profit | a $200 loss
+What is the dose? | Take it once a day. | Take it twice a day.
+What is the dose? | Take 5 mg daily. | Take 5 mg weekly.
+Is theft or flood covered? | It covers theft, and does not cover flood. | It covers flood, and does not cover theft.
+¿Cuándo? | El 3 de mayo. | El 3 de junio.
+Quand ? | lundi | mardi
+Когда? | 5 мая | 5 июня
+Сколько? | пять | шесть
 | Столица: Москва. | Столица: Казань.
 """)
 
@@ -133,6 +151,10 @@ What does the heart do? | It pumps blood around the body. | The heart circulates
 Is the firm public or private? | Public | The firm is public. It trades in New York.
 Which came first, the comic or the show? | the comic | The comic came first, in 2003.
 Who pays for shipping? | The customer pays. | Shipping is paid for by the buyer.
+What is the dose? | Do not exceed 4 g a day. | The limit is 4 g a day.
+What is the capital of Peru? | Lima serves as its capital. | The capital city is Lima, not Cusco.
+Can I bring my dog? | Yes, dogs are allowed. | You may bring your dog.
+Is the warranty transferable? | No, you cannot transfer the warranty. | The warranty cannot be transferred.
 What happens to the price? | It goes up. | The price rises.
 """)
 
@@ -146,9 +168,6 @@ What is the capital? | Paris | Lyon replaced Paris as the capital.
 What happens to the price? | The price rises. | The price falls.
 What happens to the price? | It rises slowly each year. | It falls slowly each year.
 When do I take it? | Take it before meals. | Take it after meals.
-How many came? | more than 30 | fewer than 30
-When was it built? | before 1990 | after 1990
-What was the result? | a $200 profit | a $200 loss
 Who pays for shipping? | The customer pays for shipping. | The seller pays for shipping.
 Who pays whom? | The tenant pays the landlord. | The landlord pays the tenant.
 Why did the build fail? | The disk was full. | The network was down.
@@ -159,6 +178,10 @@ What do pandas eat? | Pandas eat bamboo. | What do pandas eat?
 Is it safe? | Answer: Yes | Answer: Yes. It is very dangerous.
 Is the shop open on holidays? | Answer: Yes | Answer: Yes. The shop is closed on holidays.
 Can I return it? | Answer: Yes, you can. | Answer: Yes. All sales are final and returns are refused.
+Can I bring my dog? | Yes, you can. | Dogs are banned.
+Can I bring my dog? | Yes. | Ask at the desk.
+Is it safe? | No. | It is harmless.
+Which city is largest? | Lyon is near the largest. | Paris is largest.
 Is a receipt needed? | A receipt is required. | A receipt is optional.
 How do I fix it? | Restart the router. | Replace the router.
 How do I fix it? | Let us look at the log. Restart the router. | Let us look at the log. Buy a new cable.

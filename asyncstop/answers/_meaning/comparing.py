@@ -77,6 +77,18 @@ def _other_figures(one: Statement, other: Statement) -> bool:
     return ours != theirs and sorted(ours) == sorted(theirs)
 
 
+def _qualifies_a_figure_otherwise(one: Statement, other: Statement) -> bool:
+    """As "before 1990" does beside "after 1990", or "a $5 loss" beside "a $5 profit"."""
+    if not any(term.kind in ("number", "year") for term in one.main.answer):
+        return False
+    ours, theirs = ({term.text for term in s.main.terms} for s in (one, other))
+    for sides in lexicon.RIVALS:
+        mine, yours = ({side for side in sides if side & words} for words in (ours, theirs))
+        if mine and yours and mine.isdisjoint(yours):
+            return True
+    return False
+
+
 def _says_the_opposite(one: Statement, other: Statement) -> bool:
     """Yes and no, "is" and "is not", or "safe" and "unsafe"."""
     if one.verdicts and other.verdicts and one.verdicts != other.verdicts:
@@ -85,7 +97,10 @@ def _says_the_opposite(one: Statement, other: Statement) -> bool:
         return True
     # "He did not win Paris" only repeats "What did he not win?", unless the other says "win" too.
     repeats = one.denied & one.question.denied - other.asserted
-    if one.denied & other.asserted and not repeats:
+    clash = one.denied & other.asserted
+    # "You cannot move the desk" and "The desk cannot be moved" deny one thing, in another order.
+    reordered = one.denied & other.denied and clash <= one.question.stems
+    if clash and not repeats and not (reordered and other.denied.isdisjoint(one.asserted)):
         return True
     ours = {term.text for term in only_in(one.whole, other.whole)}
     theirs = [term.text for term in other.whole.terms if term.is_content and len(term.text) > 3]
@@ -134,6 +149,7 @@ def _adds_to_a_list(one: Statement, other: Statement) -> bool:
 _RULES = (
     _leads_with_another,
     _other_figures,
+    _qualifies_a_figure_otherwise,
     _says_the_opposite,
     _substitutes_a_name,
     _exchanges_roles,

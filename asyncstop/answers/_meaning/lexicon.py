@@ -1,5 +1,9 @@
 """The word lists by which statements are read. All are in lower case, without Latin accents."""
 
+from functools import cache
+
+from asyncstop.answers._meaning.spelling import regular
+
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -50,7 +54,34 @@ MONTHS = {
 } | {"sept": 9}
 WEEKDAYS = _words("monday tuesday wednesday thursday friday saturday sunday")
 
+RIVALS = [
+    [_words(side) for side in rivals.split("|")]
+    for rivals in (
+        "more least over above exceeds | less fewer most under below",
+        "before | after",
+        "profit gain surplus | loss deficit",
+        "rose rises grew increase increased up | fell falls dropped decrease decreased down",
+        "hourly | daily | weekly | monthly | yearly annually",
+        "spring | summer | autumn | winter",
+    )
+]
+"""Beside a figure, words from two sides of one of these make two different answers."""
+
 ERAS_AND_HALVES_OF_A_DAY = {"am": "am", "pm": "pm", "bc": "bc", "bce": "bc", "ad": "ad", "ce": "ad"}
 
 ASIDES = _words("a an the who which whose where while with not also although though but as")
 """After a comma, these open a remark beside the answer."""
+
+
+@cache
+def foreign_dates() -> frozenset[str]:
+    """Return the months and weekdays of the other languages that have words for them."""
+    from babel.dates import get_day_names, get_month_names  # here, to keep importing quick
+
+    return frozenset(
+        regular(name).casefold().partition("-")[0]
+        for code in ("es", "fr", "de", "pt", "it", "ru")
+        for names in (get_month_names, get_day_names)
+        for context in ("format", "stand-alone")
+        for name in names("wide", context, code).values()
+    )

@@ -64,9 +64,16 @@ class LocalJudge:
         pairs = [(asked + _abridged(fuller), asked + _abridged(barer))]
         explained = [s for s in (one, other) if s.verdicts and question and _reasons(s)]
         pairs += [(_reasons(statement), _as_claim(question)) for statement in explained]
+        verdicts = one.verdicts | other.verdicts
+        implied = verdicts and not same_verdict and _YES_OR_NO.fullmatch(question.strip())
+        if implied:  # "Dogs are welcome" says yes without the word.
+            pairs.append((_abridged(other if one.verdicts else one), _as_claim(question)))
         between, *within = await nli.infer(self.model, pairs)
         if any(map(_takes_back, explained, within)):
             return False
+        if implied:
+            chance = within[-1].entailment if "yes" in verdicts else within[-1].contradiction
+            same_words = same_words or chance > _IMPLIES
         return between.contradiction < _CONTRADICTS if same_words else between.entailment > _IMPLIES
 
 

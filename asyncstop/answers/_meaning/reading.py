@@ -30,6 +30,12 @@ _SUGGESTION = re.compile(
       | you\ \w+\ (?:\w+\ )?(?:check|look|consult|try|find|search|visit|ask|contact|refer|want)""",
     re.IGNORECASE | re.VERBOSE,
 )
+_SOURCE = r"(?:according\ to|based\ on|(?:as\ )?per)\ (?:the|this|your)(?:\ [a-z]++){1,3}"
+_ATTRIBUTION = re.compile(
+    rf"""^(?i:{_SOURCE}),\ (?=\w) | ,\ {_SOURCE}(?=\.?$)
+      | ^The\ (?:context|passage|text|document|policy|article)\ (?:says|states)\ that\ """,
+    re.VERBOSE,
+)
 _CORRECTION = re.compile(
     r"(?i)\W{0,4}(?:(?:but|no|oh|hmm)\W{1,4})?"
     r"(?:actually|wait(?=[,.!:])|correction|on second thoughts?|scratch that|i mean)\b\W*"
@@ -47,6 +53,7 @@ def stated_part(reply: str) -> str | None:
     # Half of a surrogate pair would be refused by any tokenizer or server.
     text = strip_reasoning(reply).encode(errors="replace").decode()
     sentences = [s for s in _sentences(_from_the_mark(text)) if not _COURTESY.match(s)]
+    sentences = [_ATTRIBUTION.sub("", sentence) for sentence in sentences]
     for place in reversed(range(1, len(sentences))):
         if correction := _CORRECTION.match(sentences[place]):
             sentences = _sentences(sentences[place][correction.end() :]) + sentences[place + 1 :]

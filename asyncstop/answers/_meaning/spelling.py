@@ -7,6 +7,7 @@ from asyncstop.answers._languages import guess_language
 
 _LATIN_ACCENT = re.compile("(?<=[A-Za-z])[\u0300-\u036f]+")
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2212\u2010\u2011\u2044", "''\"\"----/")
+_STROKED = str.maketrans("øØłŁđĐ", "oOlLdD")  # Unicode does not take these apart.
 _TITLE = re.compile(r'"[A-Z][^"]{0,80} [A-Z][^"]{0,80}"')
 _NEGATION_IN_TITLE = re.compile(r"n't\b|\b(?:No|Not|Never|Nothing|Nobody|Without)\b")
 _REWRITES = [
@@ -19,9 +20,15 @@ _REWRITES = [
         (r"&", " and "),
         # What looks like a negation, a number or a date, and is no part of the answer.
         (r"\bnot (?:only|just)\b|\bno\.(?= ?\d)", ""),
+        (r"\b(?:no|not|never) (\w+ )?(?:(?:more|later|longer) than|exceed)\b", r"\1at most"),
+        (r"\b(?:no|not|never) (\w+ )?(?:less|fewer|earlier) than\b", r"\1at least"),
+        (r"\b(first|second|third|fourth|fifth|last) one\b", r"\1"),
         (r"\bone(?= of\b)|(?<=\bthe )one\b|\[\d{1,2}\]", ""),
         (r"\bas of (?:[a-z]+ ){0,8}(?:\d\d?,? )?\d{4}\b", ""),
         (r"\b(?:minus|negative) (?=\d)", "-"),
+        (r"\bonce(?= (?:a|an|per|every|daily|weekly|monthly)\b)", "1 time"),
+        (r"\btwice\b", "2 times"),
+        (r"\ba dozen\b", "12"),
         (r"\bper ?cent\b", "%"),
         (r"([$€£¥₹]) ?(\d(?:[\d,.]{0,30}\d)?(?: [a-z]{1,2}illion)?)", r"\2 \1"),
     ]
@@ -39,7 +46,7 @@ def regular(sentence: str) -> str:
     from text_to_num import alpha2digit  # here, to keep importing the package quick
 
     language = guess_language(sentence)
-    text = unicodedata.normalize("NFKC", sentence).translate(_TYPOGRAPHY)
+    text = unicodedata.normalize("NFKC", sentence).translate(_TYPOGRAPHY | _STROKED)
     text = _TITLE.sub(lambda title: _NEGATION_IN_TITLE.sub(" ", title[0]), text)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)

@@ -11,6 +11,10 @@ from asyncstop.answers._meaning.vocabulary import Vocabulary, stem
 
 _ASKS_FOR = {
     re.compile(r"(?i)(?:^|[.,:\n] ?)\W*(?:who|whom|whose|where)\b"): {"name"},
+    re.compile(
+        r"(?i)\bwh(?:at|ich)(?:'s| is| was)?(?: the)? "
+        r"(?:name|capital|city|town|country|state|river|company|team|author|actor|singer)\b"
+    ): {"name"},
     re.compile(r"(?i)(?:^|[.,:\n] ?)\W*when\b(?![^.?]*,)|\bwh(?:at|ich) (?:year|date)"): {
         "year",
         "date",
@@ -29,6 +33,7 @@ class Question:
         self.text = text
         self.vocabulary = Vocabulary(terms)
         self.is_negative = any(term.kind == "negation" for term in terms)
+        self.stems = {stem(term.text) for term in terms}
         self.denied = {stem(term.text) for term in terms if term.denied}
         self.asks_for = {kind for cue in _ASKS_FOR if cue.search(text) for kind in _ASKS_FOR[cue]}
 

@@ -42,7 +42,7 @@ FULL_STOP = Term(".", "mark")
 
 _LETTERS = rf"[^\W\d_{UNSPACED}]+"
 _TOKEN = re.compile(
-    rf"""(?<![\w-])\d{{4}}-\d\d-\d\d\b
+    rf"""(?<![\w-])\d{{4}}-\d\d-\d\d\b | (?<=[A-Za-z]-)\d+[a-z]\b
       | (?:(?<![\w)%-])-)? (?:\d+(?:,\d{{3}})*(?!\d) | (?<![\w.])(?=\.\d)) (?:[.:/]\d+)*
         (?:(?:st|nd|rd|th)\b | (?<=0)s\b | \ (?:dozen|hundred|thousand|[a-z]{{1,2}}illion)\b)?
       | ない | ません | 아니 | [{UNSPACED}]
@@ -125,14 +125,18 @@ def _word(before: str, token: str, after: str, *, is_name: bool) -> Term:
         return Term(text, "mark")
     if text in lexicon.NEGATIONS:
         return Term(text, "negation")
-    if (numeral := _ROMAN.fullmatch(token)) and _is_proper(before):
+    is_lower_roman = token.islower() and len(token) > 1 and before.isalpha()  # "henry viii"
+    numeral = _ROMAN.fullmatch(token.upper() if is_lower_roman else token)
+    if numeral and (is_lower_roman or _is_proper(before)):
         return Term(str(10 * len(numeral[1]) + _ROMAN_UNITS.index(numeral[2])), "number")
-    if not token.isascii() and token.isnumeric() and (value := spelt_number(token)) is not None:
+    if not token.isascii() and (value := spelt_number(token)) is not None:
         return Term(write_number(value), "number")
     if text in lexicon.MONTHS and (is_name or len(text) > 3 or (before + after).isdecimal()):
         return _month(lexicon.MONTHS[text])
     if text.removesuffix("s") in lexicon.WEEKDAYS:
         return Term(text.removesuffix("s"), "date")
+    if (token.islower() or before.isdecimal()) and text in lexicon.foreign_dates():
+        return Term(text, "date")
     # "US" and the "A" of "vitamin A" are names, although "us" and "a" are not.
     if token.isupper() and len(text) <= 2 and token != "I":
         is_article = token == "A" and not before[:1].isalpha() and after[:1].isalpha()

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from asyncstop.answers._meaning.terms import Term, names_in
 
-_ENDING = re.compile(r"(?<=\w{3})(?:ing|ed|ally|ly|al|e|y)$")
+_ENDING = re.compile(r"(?<=\w{3})(?:ing|(?<=r)red|able|ed|ally|ly|al|e|y)$")
 
 
 class Vocabulary:
