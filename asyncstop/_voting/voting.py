@@ -198,8 +198,12 @@ class Voting:
     def _finish(self, reason: Reason, read: int) -> None:
         """End the vote on the first `read` places, of which some may still be pending."""
         decider = self._decider
+        needless = self._groups.uncertain() if reason is Reason.SETTLED else ()
         while decider.counted < read:
-            self._group_at_once(decider.at(decider.counted))
+            self._group_at_once(sample := decider.at(decider.counted))
+            ballot = sample and sample.ballot
+            if ballot and ballot.key in needless and not self._groups.knows(ballot.key):
+                decider.places[decider.counted] = None  # Never compared, so it is no dissent.
             decider.pass_next()
         result, winner = decider.result(reason)
         samples = [sample for sample in decider.places[:read] if sample]
