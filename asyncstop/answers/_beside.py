@@ -11,7 +11,7 @@ _LOOKED_AT = 80
 _LONGEST_UNIT = 4  # words
 _NUMBER = re.compile(r"[-\d.,/ {}]+|\\d?frac\{\d+\}\{\d+\}")
 _CURRENCY = re.compile(r"(\\\$|[€£¥₹]) ?$")
-_WORDS = re.compile(r"(?!in \w)[^,;:()]+")  # "in total" has no inches
+_WORDS = re.compile(r"(?!in \w|(?:and|or|if)\b)[^,;:()]+")  # "in total" has no inches
 
 
 def with_unit(boxed: str, before: str, after: str) -> str:

@@ -7,7 +7,7 @@ _OPTIONS = re.compile(r"[*_ \r]*+\n\s*+((?:[*(]*+[A-J][.)] .*+\n?){2,})")
 _ITEM = re.compile(
     r"""(?: (?P<bullet>[-*•]|\d\d?[.)])\ (?=\S)
           | (?P<part>\(?(?:[a-h]|i{1,3}|iv)\)\ )
-          | (?P<equation>\$?\w{1,3}\ ?=[^=]+$)
+          | (?P<equation>\$?\w{1,3}\ ?=(?!.*[a-z]{3}\ [a-z]{2})[^=]+$)
           | (?P<labelled>[^\W\d]{2,20}:\ \$?-?\d)
           | (?P<figure>-?[\d.]*\d$) )""",
     re.VERBOSE,

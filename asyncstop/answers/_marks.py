@@ -51,10 +51,14 @@ _NAMED_LAST = re.compile(
     r"[*$]*+(\(?[A-J]\)?|-?\d[\d.,/]*+)[*$]*+"
     r" is (?:the|my|our) (?:(?:correct|right|best|final) )?(?:answer|option|choice)\.?$"
 )
-_AS_AN_OPTION = Phrase(r"(?:(?!\bnot\b|n't).){0,60}?<<option>> [*(]*((?-i:[A-J]))[).*。]*")
+_AS_AN_OPTION = Phrase(
+    r"\W{0,12}(?:(?:\w{1,6} )?(?:is|matches|correspond\w{1,3} (?:to|with)) )?"
+    r"<<option>> [*(]*((?-i:[A-J]))[).*。]*"
+)
+_CONCLUDES = Phrase(r"(?:\b(?:so|hence|thus|therefore),? the|<<final>>) $")
 _ANOTHER_QUESTION = Phrase(r"\s*+(?!<<second_thoughts>>)[^\n?]{20,}+\?")
 _FINAL = Phrase(r"<<final>>[ *_]*$")
-_ONLY_WORDS = re.compile(r"[a-z ]{3,}\.?")
+_ONLY_WORDS = re.compile(r"(?!yes|true|false)[a-z ]{3,}\.?")
 _MAX_HEADED_LINES = 200
 
 
@@ -107,6 +111,8 @@ def _last_mark(reply: str) -> Mark | None:
 def _without_afterthought(reply: str, last: Mark | None) -> Mark | None:
     """Return the 8 of "Answer: 8. The answer is even", where the last cue only describes it."""
     if not last or last.kind != "sentence" or not _ONLY_WORDS.fullmatch(last.text):
+        return last
+    if _CONCLUDES.pattern.search(reply[max(last.at - 20, 0) : last.at]):
         return last
     earlier = last_cue(reply[: last.at])
     if not earlier or earlier.kind != "label" or not read_quantity(plain(earlier.text)):

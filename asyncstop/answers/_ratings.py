@@ -21,7 +21,7 @@ _VALUE = (
 )
 _RATING = Phrase(rf"[*\[$ ]*+{_VALUE}")
 _LABELLED = Phrase(
-    r"(?:<<rating>>|overall(?=[*_ ]*+[-:]))[*_ ]*+"
+    r"(?:<<rating>>|overall(?=[*_ ]*+[-:][*_ ]*+[\d.,]++(?! (?!out )[a-z])))[*_ ]*+"
     r"(?:[(\[][^()\[\]\n]{1,30}[)\]][*_ ]*+|out of \d+ ?)?"
     rf"(?P<joint>[:\uff1a=>]|-(?= )|\n|(?:<<is>>|of)[ :]*+(?:an? )?)?[\s*_\[$]*+{_VALUE}"
 )
@@ -31,7 +31,7 @@ _SPOKEN = Phrase(
     r"(?(top)|(?= ?(?:[.,;!\n]|$|stars?|points?|on a|for|分)))"
 )
 _ALONE = Phrase(rf"(?m:^)[*# ]*+{_VALUE}(?(top)|(?!))")
-_FIRST_LINE = Phrase(rf"\A[*# ]*+{_VALUE}\r?\n")
+_FIRST_LINE = Phrase(rf"\A[*# ]*+{_VALUE}\r?\n(?!\d)")
 _OUT_OF = Phrase(rf"(?<![\w.,/-]){_VALUE}(?(top)|(?!))")
 _STARS = re.compile("(?:⭐\ufe0f?|★){1,10}☆{0,9}")
 _HEADS_LINE = Phrase(r"(?:^|[\n.!。])[^\w\n]*(?:(?:my|the) )?(?:<<final>> ?){0,2}$")

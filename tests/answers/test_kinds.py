@@ -196,6 +196,8 @@ C | (A) is too small.//The answer is C. Paris | \[ \boxed{\text{(C) } 48} \] | T
 C | The answer is (C) \boxed{48}. | The answer is (C).//Check: \boxed{48} | \boxed{48}, which is option (C). | So (C) is the correct answer.
 27 | The answer is (C).//Wait, none fits: \boxed{27} | \boxed{27}, which is not option C. | Thus, 27 is the answer. | 答案＝27
 27 | Answer: 27//Note that the answer is odd. | Answer: 27<|im_end|>//<|im_start|>user//Hi//Answer: 3 | Answer: 27<|endoftext|>Answer: 3
+27 | \boxed{27}. That eliminates option A. | \boxed{27} and//that is all | Answer: x = 27//x = 27 satisfies it.
+even | Intermediate answer: 27//So the final answer is even.
 undefined | Answer: 27//Wait, that divides by zero, so the answer is undefined.
 valid | So the answer is valid. | The answer is valid, because both premises hold. | The answer is invalid. Wait, the answer is valid.
 incorrect | The answer is incorrect. | The student's answer is 56. The answer is incorrect. | The answer is **incorrect**.
@@ -317,7 +319,7 @@ RATINGS = r"""
 8 | Accuracy score: 6//Style score: 9//Overall score: 8 | Overall score: 8//Style score: 9 | Score: 8//It says the answer is 42.
 8 | Puntuación: 8 | Note : 8/10 | Bewertung: 8 | Nota: 8 | Punteggio: 8 su 10 | Оценка: 8 из 10 | 评分：8分 | スコア：8 | 점수: 8점
 8 | Its answer: 42//Score: 8 | Score: 8//Confidence score: 0.9 | Score: 3//On reflection://Score: 8
-8 | Accuracy: 9//Clarity: 5//Overall: 8 | Overall: 8/10//Clarity: 9/10 | Note : 8 | Rating: [[8]]//The assistant's final answer: 42 is right.
+8 | Score: 8//Overall: 3 slips were found. | Accuracy: 9//Clarity: 5//Overall: 8 | Overall: 8/10//Clarity: 9/10 | Note : 8 | Rating: [[8]]//The assistant's final answer: 42 is right.
 7.5 | Score: 7.5 | Bewertung: 7,5 | Rating: [[7.5]] | Score: 7.5/10.
 """
 

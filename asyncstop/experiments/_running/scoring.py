@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
-from asyncstop.answers import Choice, same_answer
+from asyncstop.answers import Choice, FinalAnswer, Math, same_answer
 from asyncstop.experiments._running.store import Outcome
 from asyncstop.results import Result
 from asyncstop.rules import Mean, Median, PerField
@@ -65,6 +65,11 @@ async def outcome(
     if result.answer is None:
         return "unparseable"
     right = await is_right(extractor, result.answer, gold, vote)
+    if right and result.winner and isinstance(extractor, FinalAnswer | Math):
+        # A bare 7 may stand for a tally that has 7 km in it, and so is not the gold 7 cm.
+        wordings = {t.answer for t in result.traces if t.voted and t.key == result.winner.key}
+        for wording in wordings - {result.answer}:
+            right = right and await is_right(extractor, wording, gold, vote)
     return "unlabelled" if right is None else "correct" if right else "wrong"
 
 
