@@ -1,6 +1,8 @@
 """Several models, the config file, embeddings and spend."""
 
 import asyncio
+import re
+from pathlib import Path
 
 import openai
 import pytest
@@ -72,6 +74,21 @@ async def test_each_model_has_its_own_upstream_policy_and_limits(tmp_path, monke
     [sent] = second.requests
     assert sent.path == "/v1/messages"
     assert not any(key in str(dict(sent.headers)) for key in ("first-secret", "only-for-openai"))
+
+
+async def test_the_manuals_config_serves_each_of_its_models(tmp_path, monkeypatch):
+    pytest.importorskip("math_verify")
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "secret")
+    page = Path(__file__).parents[2] / "docs/gateway.md"
+    [config] = re.findall(r"(?s)```toml\n(.*?)```", page.read_text(encoding="utf-8"))
+    async with LoopbackServer() as upstream:
+        (path := tmp_path / "gateway.toml").write_text(re.sub(r"http\S+/v1", upstream.url, config))
+        async with serve("--config", str(path)) as (_, url), openai_client(url) as client:
+            create = client.chat.completions.create
+            names = ["solver", "router", "claude-haiku-4-5"]
+            replies = [await create(model=name, messages=QUESTION) for name in [*names, "other"]]
+    assert [reply.model for reply in replies] == [*names, "solver"]
+    assert all(reply.asyncstop["decided"] for reply in replies)
 
 
 async def test_the_fallback_serves_other_names():
