@@ -1,5 +1,6 @@
 """The package as users install and import it."""
 
+import ast
 import json
 import subprocess
 import sys
@@ -23,6 +24,51 @@ def test_import_is_light():
     loaded = call(sys.executable, "-c", "import asyncstop, sys; print(*sys.modules)", check=True)
     heavy = {"aiohttp", "numpy", "openai", "pydantic", "rich", "scipy", "torch", "transformers"}
     assert not heavy & set(loaded.stdout.split())
+
+
+def imports_of(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
+def test_private_names_stay_in_their_package():
+    """A module, or a name, that starts with an underscore is for the package that holds it."""
+    trespasses = [
+        f"{file.relative_to(ROOT)}: {name}"
+        for file in (ROOT / "asyncstop").rglob("*.py")
+        for name in imports_of(file)
+        if name.startswith("asyncstop.") and "._" in name
+        if not file.is_relative_to(ROOT.joinpath(*name.rpartition("._")[0].split(".")))
+    ]
+    assert trespasses == []
+
+
+TYPED = """
+from dataclasses import dataclass
+from typing import assert_type
+
+from asyncstop import Batch, Controller, Result
+from asyncstop.answers import JSON
+from asyncstop.sources import Source
+
+@dataclass
+class Invoice:
+    total: float
+
+async def main(source: Source) -> None:
+    run = Controller(source, extract=JSON(Invoice))
+    assert_type((await run.run()).answer, Invoice | None)
+    assert_type(await Batch([run]).run(), list[Result[Invoice] | Exception])
+"""
+
+
+@pytest.mark.real
+def test_a_type_checker_knows_the_answers_type(tmp_path):
+    (program := tmp_path / "program.py").write_text(TYPED)
+    checked = call(sys.executable, "-m", "mypy", "--follow-imports=silent", program, cwd=ROOT)
+    assert checked.stdout.startswith("Success"), checked.stdout + checked.stderr
 
 
 @pytest.mark.parametrize(("marks", "outcome"), [("not real", "1 skipped"), ("", "1 failed")])

@@ -9,14 +9,14 @@ import msgspec
 
 from asyncstop._voting.settings import Order, Schedule
 from asyncstop._wire.api import ApiName
-from asyncstop.cosq._gates import Aggregator, OnEmpty
-from asyncstop.strategies import STRATEGIES, Endpoint, Rules, Strategy, _names
+from asyncstop.cosq import Aggregator, OnEmpty
+from asyncstop.strategies import NAMED, PRESETS, STRATEGIES, Endpoint, Rules, Strategy
 
 Command = Callable[..., None]
 Flags = Mapping[str, dict[str, Any]]
 
 
-def _rule(what: str, table: _names.Table) -> dict[str, Any]:
+def _rule(what: str, table: Mapping[str, object]) -> dict[str, Any]:
     return {"metavar": "NAME[:ARGS]", "help": f"{what}: {', '.join(table)}."}
 
 
@@ -37,21 +37,21 @@ _ENDPOINT: Flags = {
     "mock": {"is_flag": True, "help": "Use a mock model that makes answers up, for a dry run."},
 }
 _RULES: Flags = {
-    "preset": _rule("A named set of rules", _names.PRESETS),
-    "stop": _rule("When the vote is decided (default auto; also none)", _names.STOPS),
-    "prune": _rule("Drop unconfident traces", _names.PRUNES),
-    "vote": _rule("How votes are weighed (default majority)", _names.VOTES),
-    "abstain": _rule("Withhold the answer if too weak in", _names.ABSTAINS),
+    "preset": _rule("A named set of rules", PRESETS),
+    "stop": _rule("When the vote is decided (default auto; also none)", NAMED["stop"]),
+    "prune": _rule("Drop unconfident traces", NAMED["prune"]),
+    "vote": _rule("How votes are weighed (default majority)", NAMED["vote"]),
+    "abstain": _rule("Withhold the answer if too weak in", NAMED["abstain"]),
     "max_traces": {"type": int, "help": "The most traces for a question (default 40)."},
     "concurrency": {"type": int, "help": "The most streams open at once."},
-    "schedule": {"type": click.Choice(get_args(Schedule)), "help": "Default: balanced."},
+    "schedule": {"type": click.Choice(get_args(Schedule)), "help": "Default: auto."},
     "order": {"type": click.Choice(get_args(Order)), "help": "The order of counting votes."},
     "deadline": {"type": float, "metavar": "SECONDS", "help": "Answer after this long."},
     "token_budget": {"type": int, "help": "Answer after this many tokens, prompts included."},
 }
 _STRATEGY: Flags = {
     "strategy": {"type": click.Choice(list(STRATEGIES)), "help": "Default: vote."},
-    "extract": _rule("How answers are read (default final)", _names.extractors()),
+    "extract": _rule("How answers are read (default final)", NAMED["extract"]),
     "instruction": {"help": "Follows the question, in place of the default instruction."},
 }
 _COSQ: Flags = {

@@ -4,6 +4,7 @@ The method is from Ali Şenol, "When Should Large Language Models Abstain? Chain
 for Selective Risk Control" (2026). The prompts, the parsing and the early decisions are our own.
 """
 
+from asyncstop.cosq._gates import Aggregator, OnEmpty
 from asyncstop.cosq._records import CoSQResult, GateDecided, Need, NeedListed, NeedScored
 from asyncstop.cosq._runs import (
     AbstainingCoT,
@@ -18,6 +19,7 @@ from asyncstop.cosq._runs import (
 __all__ = [
     "AbstainingCoT",
     "AdaptiveCoSQ",
+    "Aggregator",
     "BinaryCoSQ",
     "CoSQ",
     "CoSQResult",
@@ -28,4 +30,5 @@ __all__ = [
     "Need",
     "NeedListed",
     "NeedScored",
+    "OnEmpty",
 ]

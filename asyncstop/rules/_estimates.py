@@ -209,8 +209,8 @@ def _number(ballot: Ballot) -> float:
 def _student(confidence: float, freedom: int) -> float:
     """Student's two-sided quantile, by the Cornish-Fisher series: within 1% from 3 degrees on."""
     z = NormalDist().inv_cdf((1 + confidence) / 2)
-    terms = (z, (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96)
-    terms += ((3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,)
+    terms = [z, (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96]
+    terms.append((3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)
     return sum(term / freedom**power for power, term in enumerate(terms))
 
 

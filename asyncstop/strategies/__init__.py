@@ -6,6 +6,7 @@ from asyncstop.strategies._defaults import resolved as resolved
 from asyncstop.strategies._defaults import votes as votes
 from asyncstop.strategies._endpoint import Endpoint
 from asyncstop.strategies._names import NAMED as NAMED
+from asyncstop.strategies._names import PRESETS as PRESETS
 from asyncstop.strategies._names import extractor_for as extractor_for
 from asyncstop.strategies._rules import Rules, TurnRules
 from asyncstop.strategies._strategy import COSQ_FORMS as COSQ_FORMS

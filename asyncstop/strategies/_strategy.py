@@ -7,7 +7,7 @@ from asyncstop import _checks, cosq
 from asyncstop._sampling import default_temperature
 from asyncstop.answers import Choice, FinalAnswer
 from asyncstop.controller import Controller
-from asyncstop.cosq._gates import Aggregator, OnEmpty
+from asyncstop.cosq import Aggregator, OnEmpty
 from asyncstop.cosq.prompts import THINK, compose
 from asyncstop.driver import Run
 from asyncstop.sources import Model

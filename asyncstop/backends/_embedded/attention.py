@@ -80,7 +80,7 @@ def _attend(
 def _attend_to_prompt(query: torch.Tensor, layer: Any, scale: float | None) -> list[torch.Tensor]:
     rows = len(query)
     padded = torch.nn.functional.pad(query, (0, 0, 0, 0, 0, 0, 0, -rows % _TILE))
-    tiles = padded.unflatten(0, (-1, _TILE)).transpose(1, 2).flatten(2, 3)
+    tiles = torch.unflatten(padded, 0, (-1, _TILE)).transpose(1, 2).flatten(2, 3)
     keys, values = (part.expand(len(tiles), -1, -1, -1) for part in (layer.keys, layer.values))
     return [
         result.unflatten(2, (_TILE, -1)).transpose(1, 2).flatten(0, 1)[:rows]

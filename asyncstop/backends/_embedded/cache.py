@@ -119,7 +119,7 @@ class Cohort:
         else:
             last = [row[-1:] for row in rows]
             place = {"position_ids": [[read]] * len(rows)} if self._network.takes_positions else {}
-            logprobs, self._cache = self._network.forward(last, self._cache, **place)
+            logprobs, self._cache = self._network.forward(last, self._cache, None, **place)
         return logprobs
 
 

@@ -32,9 +32,7 @@ class Field:
 
     def add(self, ballot: Ballot | None, value: Any = Mark.MISSING, *, lost: bool = False) -> None:
         """Count a trace that has `value` here."""
-        key, parts = None, {}
-        if ballot is not None:
-            key, parts = self._split(value)
+        key, parts = self._split(value) if ballot else (None, {})
         for label in parts:
             if label not in self._parts.setdefault(key, {}):
                 self._parts[key][label] = self._new_part(key, label)
