@@ -100,6 +100,14 @@ def test_traces_with_only_text(tmp_path, text):
     assert "3 of 3 traces are estimates" in replay(tmp_path / "p.jsonl", {}).notes[0]
 
 
+def test_as_a_data_frame_saves_them(tmp_path):
+    """With whole numbers as floats or text, and null for a reply with no content."""
+    traces = [{"text": "Answer: 1", "tokens": 5.0}, {"text": None, "tokens": "7"}]
+    [question] = read(write(tmp_path / "p", {"id": 3.0, "gold": 1.0, "traces": traces}))
+    assert question.id == "3"
+    assert [(trace.correct, trace.tokens) for trace in question.traces] == [(True, 5), (None, 7)]
+
+
 def test_what_the_file_says_of_a_trace_stands(tmp_path):
     """Its answer, its label and its finish reason. A named extractor reads the text again."""
     traces = [

@@ -121,11 +121,7 @@ def _pool(path: Path) -> Iterator[PoolQuestion]:
             listed = next((row[name] for name in _LISTS if name in row), None)
             if not isinstance(listed, list):
                 raise ValueError(_SHAPES)
-            traces = [
-                {"text": each or ""} if isinstance(each, str | None) else each for each in listed
-            ]
-            defaults = {"id": number, "gold": row.get("answer")}
-            question = msgspec.convert(defaults | row | {"traces": traces}, PoolQuestion)
+            question = _question({"id": number, "gold": row.get("answer")} | row, listed)
         yield question
 
 
@@ -134,7 +130,14 @@ def _from_reply(row: logs.Entry) -> PoolQuestion:
     if not {"id", "text"} <= row.keys():
         raise ValueError(_SHAPES)
     trace = {name: value for name, value in row.items() if name != "answer"}
-    return msgspec.convert({**row, "traces": [trace]}, PoolQuestion)
+    return _question(row, [trace])
+
+
+def _question(row: logs.Entry, listed: Iterable[Any]) -> PoolQuestion:
+    """Not strictly, since pandas writes 12 as 12.0. A null text is a reply with no content."""
+    given = ({"text": each} if isinstance(each, str | None) else each for each in listed)
+    traces = [each | {"text": each["text"] or ""} if "text" in each else each for each in given]
+    return msgspec.convert({**row, "traces": traces}, PoolQuestion, strict=False)
 
 
 def _lm_eval_model(samples: Path) -> str | None:
