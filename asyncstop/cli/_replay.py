@@ -149,6 +149,8 @@ def _table(rows: Replay) -> str:
         f"Tokens and latency: relative to all {rows.budget} at once, on a server with spare "
         "capacity. A run: its output tokens.",
         "Differ: answers unlike those of the same rules read one trace at a time.",
+        "The baselines 'one at a time' and 'as they finish' stop by Adaptive-Consistency."
+        * any(row.policy == "one at a time" for row in rows),
     ]
     table = Table(title, ["Policy", *columns], cells).as_text()
     return "\n".join([table, "", *map(printable, filter(None, key))])

@@ -44,6 +44,12 @@ def fixed_size(name: str) -> int | None:
     return int(match[1] or match[2]) if match else None
 
 
+def in_full(name: str) -> str:
+    """The name of a policy, with its stop rule if it is a baseline that does not say."""
+    is_adaptive = re.fullmatch(r"one at a time|\d+ at once, as they finish", name)
+    return f"Adaptive-Consistency, {name}" if is_adaptive else name
+
+
 def is_fixed(arguments: Arguments) -> bool:
     """Whether this is a plain vote of `max_traces`, all launched at once."""
     return arguments.keys() == {"stop", "max_traces"} and arguments["stop"] is None

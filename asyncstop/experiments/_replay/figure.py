@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncstop.experiments._plotting import literal, new_figure, save_figure
-from asyncstop.experiments._replay.baselines import fixed_size
+from asyncstop.experiments._replay.baselines import fixed_size, in_full
 from asyncstop.experiments._replay.summary import Comparison, Estimate
 
 _GREY = "0.55"
@@ -18,7 +18,7 @@ def plot_replay(rows: Sequence[Comparison], path: str | Path) -> None:
     The bars on accuracy are the paired intervals of the points lost.
     """
     scored = all(row.accuracy for row in rows)
-    figure = new_figure(9.6 if scored else 6.4, 4.2 + 0.1 * len(rows))
+    figure = new_figure(9.6 if scored else 6.4, 3.8 + 0.12 * len(rows))
     *left, timing = figure.subplots(1, 1 + scored, squeeze=False)[0]
     panels = [*((axes, _accuracy) for axes in left), (timing, lambda row: row.latency)]
     fixed = sorted((r for r in rows if fixed_size(r.policy)), key=lambda row: row.tokens.value)
@@ -31,7 +31,8 @@ def plot_replay(rows: Sequence[Comparison], path: str | Path) -> None:
             size, at = fixed_size(row.policy), (row.tokens.value, height(row).value)
             axes.annotate(size, at, (4, -10), textcoords="offset points", color=_GREY)
         for row, marker in zip((row for row in rows if row not in fixed), cycle("osD^vPX")):
-            label = literal(row.policy) + (f" ({row.differ} answers differ)" if row.differ else "")
+            label = literal(in_full(row.policy))
+            label += f" ({row.differ:,} answers differ)" * bool(row.differ)
             _point(axes, row.tokens, height(row), marker=marker, label=label, zorder=3)
         axes.set_xlim(left=0)
         axes.xaxis.set_major_formatter("{x:.0%}")
@@ -44,7 +45,7 @@ def plot_replay(rows: Sequence[Comparison], path: str | Path) -> None:
     timing.set_ylabel("Latency, relative to the whole budget at once")
     figure.suptitle(f"{rows[0].runs:,} replayed runs, with 95% intervals", x=0.01, ha="left")
     legend = timing.get_legend_handles_labels()
-    figure.legend(*legend, loc="outside lower center", ncols=2 + scored, frameon=False)
+    figure.legend(*legend, loc="outside lower center", ncols=1 + scored, frameon=False)
     save_figure(figure, path)
 
 
