@@ -5,7 +5,7 @@ import threading
 import anyio
 import pytest
 
-from asyncstop import Controller, Meaning, Reason, SetupError
+from asyncstop import Controller, Meaning, Reason, SetupError, TraceError
 from asyncstop.answers import same_answer
 from asyncstop.answers._meaning import nli
 from asyncstop.testing import Scripted
@@ -71,6 +71,17 @@ def test_a_run_ends_without_waiting_for_the_model(gated, backend):
     gated.gate.set()
     nli._thread.submit(int).result()
     assert len(gated.threads) == 1
+
+
+async def test_a_pass_that_fails_keeps_replies_apart_and_gives_no_score(gated, caplog):
+    def fail(pairs):
+        raise RuntimeError("out of memory")
+
+    gated.infer = fail
+    assert (await vote().run()).agreement == 0.5
+    assert "out of memory" in caplog.text
+    with pytest.raises(TraceError, match="out of memory"):
+        await same_answer(Meaning("gated"), *REPLIES)
 
 
 @pytest.mark.real

@@ -84,6 +84,8 @@ class Meaning:
         bound = copy.copy(self)
         if callable(self.judge):
             bound._judge = ModelJudge(self.judge, ask)
+        else:
+            bound._judge = LocalJudge(self.judge or DEFAULT_MODEL, in_run=True)
         return bound
 
     async def assign(self, key: str, groups: Sequence[Group]) -> Group | None:

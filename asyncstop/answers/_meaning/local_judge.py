@@ -6,6 +6,7 @@ reply to the barer. Where the fuller has the words of the barer's answer, it is 
 not contradict it. Otherwise it must clearly imply it.
 """
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +16,11 @@ from asyncstop.answers._languages import guess_language
 from asyncstop.answers._meaning import nli
 from asyncstop.answers._meaning.comparing import adds_an_item
 from asyncstop.answers._meaning.statement import Statement
+from asyncstop.errors import TraceError
 
 DEFAULT_MODEL = "cross-encoder/nli-deberta-v3-small"
+
+_log = logging.getLogger("asyncstop")
 
 _CONTRADICTS = 0.5
 _IMPLIES = 0.8
@@ -33,9 +37,14 @@ _YES_OR_NO = re.compile(
 
 @dataclass(frozen=True)
 class LocalJudge:
-    """Compares with one candidate at a time, since each costs a pass of the model."""
+    """Compares with one candidate at a time, since each costs a pass of the model.
+
+    Attributes:
+        in_run: Whether a vote is asking. It goes on past a pass that fails, where a score may not.
+    """
 
     model: str
+    in_run: bool = False
 
     def __post_init__(self) -> None:
         if find_spec("torch") is None or find_spec("transformers") is None:
@@ -47,8 +56,13 @@ class LocalJudge:
     async def choose(self, reply: Statement, candidates: Sequence[Statement]) -> int | None:
         """Return the place of the first candidate that gives the same answer as `reply`."""
         for place, candidate in enumerate(candidates):
-            if await self._same(reply, candidate):
-                return place
+            try:
+                if await self._same(reply, candidate):
+                    return place
+            except RuntimeError as error:  # what torch raises, as when it is out of memory
+                if not self.in_run:
+                    raise TraceError(f"the local judge failed: {error}") from error
+                _log.warning("the local judge failed, so two replies stay apart: %s", error)
         return None
 
     async def _same(self, one: Statement, other: Statement) -> bool:
