@@ -281,16 +281,16 @@ def test_the_spend_cap_ends_runs():
 
 def test_the_spend_cap_spares_a_run_that_needs_no_more():
     """Speculative traces that the cap holds back do not end a run."""
-    source, sent = recorded(Limits(concurrency=1, max_spend=3.25, prices=(5000, 50_000)))
+    source, sent = recorded(Limits(concurrency=1, max_spend=2.25, prices=(5000, 50_000)))
     assert run_virtual(Controller(source, schedule="eager").run()).decided
-    assert len(sent) == 4
+    assert len(sent) == 3
 
 
 def test_a_trace_that_was_never_sent_costs_nothing():
     """A decision cancels queued traces before they take the freed slot."""
     source, sent = recorded(Limits(concurrency=1))
     result = run_virtual(Controller(source, schedule="eager").run())
-    assert (len(result.traces), len(sent), result.prompt_tokens) == (40, 4, 400)
+    assert (len(result.traces), len(sent), result.prompt_tokens) == (40, 3, 300)
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])

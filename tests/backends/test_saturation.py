@@ -6,7 +6,7 @@ import random
 import anyio
 import pytest
 
-from asyncstop import Chunk, TraceRequest
+from asyncstop import Chunk, Controller, TraceRequest
 from asyncstop.backends import Limits, limited
 from asyncstop.sources import DescribedSource, Profile, SourceInfo
 from asyncstop.testing import run_virtual
@@ -32,11 +32,13 @@ class Server:
         self.tokens, self.slots, self.slowdown, self.burst = tokens, slots, slowdown, burst
         self.latency = latency or (lambda dice: dice.uniform(0.04, 0.05))
         self.dice = random.Random(seed)
-        self.serving, self.queue, self.verdicts = 0, [], []
+        self.serving = self.requests = 0
+        self.queue, self.verdicts = [], []
         self.source = limited(lambda: self.trace, Limits())()
 
     async def trace(self, request):
         dice = self.dice
+        self.requests += 1
         if self.serving >= self.slots:
             self.queue.append(turn := anyio.Event())
             await turn.wait()
@@ -82,6 +84,14 @@ def test_one_slot_is_noticed_early(tokens, by_trace):
     server = Server(tokens, slots=1)
     assert all(server.vote(2)[by_trace:])
     assert all(server.vote(20, traces=3))
+
+
+@pytest.mark.parametrize(("slots", "latency", "sent"), [(1, 0.05, 3), (8, 0.05, 7), (8, 30, 7)])
+def test_a_first_vote_sends_spares_only_where_they_may_help(slots, latency, sent):
+    """Where two streams have run at once, or the model may be thinking in silence."""
+    server = Server(40, slots=slots, latency=lambda dice: latency)
+    result = run_virtual(Controller(server.source, extract=lambda text: 1).run())
+    assert (result.decided, server.requests) == (True, sent)
 
 
 def test_a_few_slots_are_noticed():

@@ -51,7 +51,7 @@ class App:
                         streamed += data[0].text
             else:
                 state = await agent.ainvoke(INPUT)
-        usage = meter.usage_metadata["mock"]
+        [usage] = meter.usage_metadata.values()
         output = state.get("structured_response") or state["messages"][-1].text
         return Outcome(
             output, (usage["input_tokens"], usage["output_tokens"]), repr(state), streamed

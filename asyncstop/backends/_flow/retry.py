@@ -84,8 +84,10 @@ class _Governed:
     async def __call__(self, request: TraceRequest) -> AsyncGenerator[Chunk | str]:
         limits, metered = self.limits, self.limits._metered
         load = current_load.get(None) or Load()
-        failures = 0.0
-        wait = self.monitor.head_start(request.index) if self.monitor and request.may_wait else 0.0
+        failures = wait = 0.0
+        if self.monitor and request.may_wait:
+            request.queued = True
+            await self.monitor.hold(request)
         served = limits._served
         while True:
             request.queued = True

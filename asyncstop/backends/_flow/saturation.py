@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import anyio
 
-from asyncstop.sources import Profile
+from asyncstop.sources import Profile, TraceRequest
 
 FEW_SLOTS = 4
 """A server with this many slots or fewer has none to spare even for one run."""
@@ -20,7 +20,8 @@ FEW_SLOTS = 4
 SLOWDOWN = 0.4
 """A server is full if 1% more streams make each token take this many percent longer."""
 
-_HEAD_START = 0.04  # Seconds, which a server needs to put one request in its queue.
+_SPARES_HELD = 32
+_GLANCE, _LONG_SILENCE = 0.01, 1.0  # Seconds.
 _SAMPLE_TOKENS = 4
 
 
@@ -33,18 +34,22 @@ class Monitor:
     """
 
     def __init__(self) -> None:
-        self.waiting = self.producing = 0
+        self.waiting = self.producing = self._spares = 0
         self.queueing, self.slowing = _Queueing(), _Slowing()
         self.lock = threading.Lock()
 
-    def head_start(self, index: int) -> float:
-        """The seconds for which to put off the spare request with this index.
+    async def hold(self, spare: TraceRequest) -> None:
+        """Put off a new backend's spare until it is needed, or two streams have run at once.
 
-        A server with one slot, as Ollama has by default, serves a burst in any order, so spares
-        would go ahead of needed traces. Until a server has shown that it has more, they follow
-        one by one.
+        On a server with one slot, as Ollama has by default, it would delay the needed traces, and
+        that server can be told only after a few of them. One that stays silent may be thinking
+        about them all, so then the spare goes.
         """
-        return 0.0 if self.queueing.has_overlapped else _HEAD_START * min(index, 8)
+        self._spares += 1
+        silence = 0.0 if self._spares <= _SPARES_HELD else math.inf
+        while spare.speculative and not self.queueing.has_overlapped and silence < _LONG_SILENCE:
+            await anyio.sleep(_GLANCE)  # A run does not tell us when it comes to need a spare.
+            silence = 0.0 if self.producing else silence + _GLANCE
 
     def is_saturated(self) -> bool:
         slots = self.queueing.slots
