@@ -45,7 +45,7 @@ async def test_a_stream_holds_the_winner_alone(include_usage):
     assert chunks[-1].asyncstop["answer"] == "42"
 
 
-@pytest.mark.parametrize("fields", [{}, {"tools": [WEATHER]}, {"asyncstop": {"abstain": "votes"}}])
+@pytest.mark.parametrize("fields", [{}, {"tools": [WEATHER]}])
 async def test_small_talk_costs_one_trace(fields):
     """A reply with nothing to vote on is passed on, and marked."""
     async with stack("Hello!") as s:
@@ -53,6 +53,15 @@ async def test_small_talk_costs_one_trace(fields):
     assert body["choices"][0]["message"]["content"] == "Hello!"
     assert (body["asyncstop"]["voted"], body["asyncstop"]["abstained"]) == (False, False)
     assert len(s.upstream.requests) == 1
+
+
+@pytest.mark.parametrize("reply", ["Perhaps 7", Reply("Answer: 7", finish_reason="length")])
+async def test_an_unmarked_or_truncated_reply_is_withheld_under_abstention(reply):
+    """Whoever asks for it never gets a reply that no vote has passed."""
+    async with stack(reply) as s:
+        body = (await s.chat(asyncstop={"abstain": "votes"})).json
+    assert body["asyncstop"]["abstained"]
+    assert "7" not in str(body["choices"])
 
 
 @pytest.mark.parametrize("streamed", [False, True])
