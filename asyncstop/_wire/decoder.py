@@ -13,6 +13,9 @@ from asyncstop._wire.reply import WHOLE, ReplyBuffer
 from asyncstop.errors import AsyncstopError, SetupError, TraceError
 from asyncstop.sources import Chunk
 
+_BACKLOG = 16
+"""A first read with more events than this is worth looking for a shortcut in."""
+
 
 class WireDecoder(ABC, Generic[EventT]):
     """Decodes the response to one request. A subclass reads the events of its format.
@@ -69,9 +72,12 @@ class WireDecoder(ABC, Generic[EventT]):
         try:
             splitter = self._splitter
             events = splitter.feed(data) if splitter else self._begin(data)
-            if self._shortcut and (chunk := self._shortcut(events)):
+            if not self.replies and len(events) > _BACKLOG:
+                self._read_all([events.pop(0), events.pop(0)])  # The role, and a first token.
+                self._flush()
+            if self._shortcut and not self.done and (chunk := self._shortcut(events)):
                 self.replies[0].tokens += chunk.tokens or 0
-                if not events:
+                if not events and not self._ready:
                     return [chunk]
                 self._ready.append(chunk)
             self._read_all(events)
@@ -133,13 +139,13 @@ class WireDecoder(ABC, Generic[EventT]):
 
     def _read_all(self, events: list[bytes]) -> None:
         for data in map(bytes.strip, events):
+            if self.done:
+                break
             if data == b"[DONE]":
                 self.done = True
             elif data:
                 self.first_event = self.first_event or data
                 self._read(parse(data, self._parser))
-            if self.done:
-                break
 
     def _reply(self, index: int) -> ReplyBuffer:
         if index not in self.replies:

@@ -1,46 +1,44 @@
-"""Reading a long stream a few tokens at a time, while the process has many."""
+"""Reading long streams a few tokens at a time, while a backend has many.
+
+Waking up for a token costs several times as much CPU as decoding it. So after a read, the next
+tokens of such a stream wait in its socket until the next round.
+"""
 
 import asyncio
-from time import monotonic
 
-import aiohttp
+ROUND = 0.1
+"""The seconds between rounds, and so the most by which a token or a reply's end is seen late."""
 
-BUSY = 48
+_CROWD = 48
 """With no more streams open than this, as in one vote, each token is read as it comes."""
 
-PAUSE = 0.1
-_AFTER = 1.0
+_LONG_STREAM = 1.0
+"""The seconds for which a stream must have given tokens. For a short one, a round is too long."""
+
 _BACKLOG = 2**15
+"""A read of this many bytes shows that we are behind, and should read on."""
 
 
-class Batching:
-    """Pauses between the reads of one stream, since waking for a token costs more than the token.
+def may_wait(streams: int, seconds: float, size: int) -> bool:
+    """Whether to hold one of `streams`, which has run for `seconds` and just gave `size` bytes."""
+    return streams > _CROWD and seconds > _LONG_STREAM and size < _BACKLOG
 
-    The end of the response cuts a pause short, so a finished reply is never late. Only a drop can
-    be, by `PAUSE` seconds at most, and never in a trace's first second.
-    """
 
-    def __init__(self, content: aiohttp.StreamReader) -> None:
-        self._content = content
-        self._loop = asyncio.get_running_loop()
-        self._begins_at = 0.0
-        self._pause: asyncio.Future[None] | None = None
-        content.on_eof(self._end_pause)
+class Rounds:
+    """Holds sockets back, with one timer for them all."""
 
-    def is_due(self, size: int) -> bool:
-        """Whether to pause after a read of `size` bytes. A large one means that we are behind."""
-        now = monotonic()
-        self._begins_at = self._begins_at or now + _AFTER
-        return now > self._begins_at and size < _BACKLOG and not self._content.is_eof()
+    def __init__(self) -> None:
+        self._held: list[asyncio.Transport] = []
 
-    async def pause(self) -> None:
-        self._pause = self._loop.create_future()
-        timer = self._loop.call_later(PAUSE, self._end_pause)
-        try:
-            await self._pause
-        finally:
-            timer.cancel()
+    def hold(self, transport: asyncio.Transport) -> None:
+        """Read nothing more from `transport` until the next round."""
+        if not self._held:
+            asyncio.get_running_loop().call_later(ROUND, self._begin)
+        transport.pause_reading()
+        self._held.append(transport)
 
-    def _end_pause(self) -> None:
-        if self._pause and not self._pause.done():
-            self._pause.set_result(None)
+    def _begin(self) -> None:
+        held, self._held = self._held, []
+        for transport in held:
+            if not transport.is_closing():
+                transport.resume_reading()

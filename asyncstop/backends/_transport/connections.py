@@ -11,6 +11,7 @@ import anyio
 from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
+from asyncstop.backends._transport.batching import Rounds
 from asyncstop.backends._transport.timeouts import Activity
 from asyncstop.errors import TraceError
 
@@ -42,9 +43,11 @@ class Pool:
                 timeout=aiohttp.ClientTimeout(total=None, connect=connect, ceil_threshold=math.inf),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 headers=headers,
+                read_bufsize=_SLICE,  # A quarter of the default, and no slower.
             )
 
         self.activity = activity
+        self.rounds = Rounds()
         self.users = 0
         self.fresh = session(force_close=True)
         self._reusing = session(keepalive_timeout=4)  # vLLM closes an idle one after five seconds.

@@ -28,7 +28,7 @@ from asyncstop.backends._transport.address import (
     route_of,
 )
 from asyncstop.backends._transport.backend import EOF_TIMEOUT, USAGE_TIMEOUT, OpenAIBackend
-from asyncstop.backends._transport.batching import BUSY, Batching
+from asyncstop.backends._transport.batching import ROUND, may_wait
 from asyncstop.backends._transport.connections import Body, Pool, proxy_for, read_up_to
 from asyncstop.backends._transport.requests import HttpCall, SharedPrompt, describe_request
 from asyncstop.backends._transport.timeouts import Activity, Watch
@@ -117,9 +117,9 @@ class OpenAICompatible(OpenAIBackend):
         return govern(source, self.limits, self._retries)
 
     async def _pass_through(self, call: HttpCall, request: TraceRequest) -> AsyncGenerator[Chunk]:
-        async with self._post(call) as (content, watch, _):
+        async with self._post(call) as (response, watch, _):
             try:
-                async for data in content.iter_any():
+                async for data in response.content.iter_any():
                     counted = _PROMPT_TOKENS.search(data)
                     watch.since = math.inf
                     yield Chunk(
@@ -148,19 +148,17 @@ class OpenAICompatible(OpenAIBackend):
             await self._pools.pop(loop).close()
 
     async def _stream(self, call: HttpCall, decoder: WireDecoder[Any]) -> AsyncGenerator[Chunk]:
-        async with self._post(call) as (content, watch, pool):
-            finished = False
-            batching = Batching(content) if call.may_lag else None
+        async with self._post(call) as (response, watch, pool):
+            content, finished = response.content, False
             try:
                 while not decoder.done and (data := await content.readany()):
                     if chunks := decoder.feed(data):
                         watch.since = math.inf
                         for chunk in chunks:
                             yield chunk
-                        is_busy = pool.users > BUSY and not decoder.finished
-                        if batching and is_busy and batching.is_due(len(data)):
-                            await batching.pause()
-                        watch.tokens_arrived()
+                        seconds = watch.tokens_arrived()
+                        if call.may_lag and may_wait(pool.users, seconds, len(data)):
+                            _hold(response, decoder, watch, pool)
                     if decoder.finished and not finished:
                         finished = True
                         watch.allow(min(USAGE_TIMEOUT, self._idle_timeout))
@@ -176,8 +174,8 @@ class OpenAICompatible(OpenAIBackend):
     @asynccontextmanager
     async def _post(
         self, call: HttpCall
-    ) -> AsyncIterator[tuple[aiohttp.StreamReader, Watch, Pool]]:
-        """Send a request and give the body of its 200, with the connection closed afterwards."""
+    ) -> AsyncIterator[tuple[aiohttp.ClientResponse, Watch, Pool]]:
+        """Send a request and give its 200, with the connection closed afterwards."""
         pool = self._join_pool()
         response = watch = None
         expired: list[TraceError] = []
@@ -211,7 +209,7 @@ class OpenAICompatible(OpenAIBackend):
                 watch.allow(5)
                 raise await self._refusal(response, call)
             call.response_headers = response.headers
-            yield response.content, watch, pool
+            yield response, watch, pool
         finally:
             if watch:
                 watch.stop()
@@ -259,3 +257,12 @@ class OpenAICompatible(OpenAIBackend):
             pool.avoid_reuse()
             return TransientError(f"{self._endpoint} hung up without answering", retry_after=0)
         return self._unreachable(reason)
+
+
+def _hold(
+    response: aiohttp.ClientResponse, decoder: WireDecoder[Any], watch: Watch, pool: Pool
+) -> None:
+    # Once the body is complete, its connection may be another request's.
+    if not decoder.finished and response.connection and response.connection.transport:
+        pool.rounds.hold(response.connection.transport)
+        watch.since += ROUND

@@ -58,8 +58,9 @@ class Negotiation:
             tools=bool(prompt.fields.get("tools")), n=settings.get("n", 1), secrets=template.secrets
         )
         headers |= template.headers
-        # A run's first trace may be its only one, and be shown as it comes.
-        return HttpCall(self._api.path, prompt, settings, headers, self._request.index > 0), decoder
+        # A person may be watching a stream that is read outside a run, or a run's only trace.
+        may_lag = self._request.run_order > 0 and self._request.index > 0
+        return HttpCall(self._api.path, prompt, settings, headers, may_lag), decoder
 
     def must_resend(self, call: HttpCall, decoder: WireDecoder[Any]) -> bool:
         """Whether the response's start shows a server that silently ignores what was sent."""

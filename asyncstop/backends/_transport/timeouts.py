@@ -42,6 +42,7 @@ class Watch:
         self._activity = activity
         self._limit = activity.first_token
         self._started = False
+        self._first_token_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self.interrupt = interrupt
         self.since = monotonic()
@@ -49,10 +50,13 @@ class Watch:
         activity.forget(self.since)
         self._arm(self.since + self._limit)
 
-    def tokens_arrived(self) -> None:
+    def tokens_arrived(self) -> float:
+        """Start the wait for the next token, and give the seconds since the first."""
         self.since = self._activity.latest[self._group] = monotonic()
         if not self._started:
             self.allow(self._activity.idle)
+            self._first_token_at = self.since
+        return self.since - self._first_token_at
 
     def allow(self, seconds: float) -> None:
         """From now on, allow `seconds` of silence."""

@@ -1,0 +1,59 @@
+"""A busy backend reads its long streams in rounds."""
+
+import asyncio
+from contextlib import aclosing
+
+import pytest
+
+from asyncstop import Controller
+from asyncstop.backends import OpenAICompatible
+from asyncstop.backends._transport import batching
+from asyncstop.sources import TraceRequest
+from asyncstop.testing import LoopbackServer, Reply
+
+WORDS = [f"{number} " for number in range(30)]
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """The sockets that were held, on a backend for which any two streams are a long crowd."""
+    monkeypatch.setattr(batching, "_CROWD", 1)
+    monkeypatch.setattr(batching, "_LONG_STREAM", -1)
+    sockets, hold = set(), batching.Rounds.hold
+    monkeypatch.setattr(batching.Rounds, "hold", lambda r, t: (sockets.add(t), hold(r, t)))
+    return sockets
+
+
+@pytest.mark.parametrize(("fault", "status"), [(None, "finished"), ("break", "failed")])
+async def test_no_token_is_lost(held, fault, status):
+    """Not even those that waited in a socket which then broke."""
+    replies = [Reply(WORDS, delay=0.002, fault=each) for each in (None, fault, fault, None)]
+    async with LoopbackServer(replies) as server:
+        source = OpenAICompatible(server.url, model="m").chat("x")
+        result = await Controller(source, stop=None, max_traces=4, schedule="eager").run()
+    assert {trace.status for trace in result.traces} == {"finished", status}
+    assert {trace.text for trace in result.traces} == {"".join(WORDS)}
+    assert len(held) == 3
+
+
+async def test_a_held_stream_is_closed_at_once(held, monkeypatch):
+    """The server sees it without waiting for the round."""
+    monkeypatch.setattr(batching, "ROUND", 3600)
+    async with LoopbackServer(Reply("a", hold=True)) as server:
+        source = OpenAICompatible(server.url, model="m").chat("x")
+        async with Controller(source, max_traces=4, schedule="eager"):
+            while len(held) < 3:  # noqa: ASYNC110
+                await asyncio.sleep(0)
+        await server.idle()
+    assert [request.abandoned for request in server.requests] == [True] * 4
+
+
+async def test_a_stream_outside_a_run_is_never_held(held):
+    """The gateway passes such streams on to a person."""
+    async with (
+        LoopbackServer(Reply(WORDS, delay=0.001)) as server,
+        OpenAICompatible(server.url, model="m") as llm,
+        aclosing(llm.chat("x")(TraceRequest(1, 1))) as stream,
+    ):
+        assert "".join([chunk.text async for chunk in stream]) == "".join(WORDS)
+    assert not held
