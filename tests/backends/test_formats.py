@@ -61,7 +61,7 @@ async def test_as_responses():
         "input": [
             {"role": "system", "content": "Be brief"},
             {"role": "user", "content": [{"type": "input_text", "text": "Where?"}, picture]},
-            {"role": "assistant", "content": "Let me see"},
+            {"type": "message", "role": "assistant", "content": "Let me see"},
             made | {"call_id": "1"},
             made | {"call_id": "f:2"},
             {"type": "function_call_output", "call_id": "1", "output": "Sun"},

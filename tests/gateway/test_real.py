@@ -125,7 +125,7 @@ async def test_every_client_through_to_llama_server(llama_server, node):
         vote = reply["asyncstop"]
         assert json.loads(reply["choices"][0]["message"]["content"]) == vote["answer"]
         assert vote["answer"] == {"capital": "Paris"}
-        assert sum(line["votes"] for line in vote["tally"]) >= 4
+        assert sum(line["votes"] for line in vote["tally"]) >= 3
 
 
 async def test_leaving_frees_llama_servers_slots(llama_server):

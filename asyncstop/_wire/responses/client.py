@@ -51,6 +51,8 @@ def _items(message: Json) -> list[Json]:
         for call in message.get("tool_calls") or ()
     ]
     said = {"role": role, "content": content or message.get("refusal") or ""}
+    if role == "assistant":
+        said["type"] = "message"  # The format makes it optional, but llama-server does not.
     if "phase" in message:
         said["phase"] = message["phase"]
     return [said, *calls] if said["content"] or not calls else calls
