@@ -1,6 +1,5 @@
 """Stop rules that read the order of the traces."""
 
-import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import final
@@ -51,7 +50,8 @@ class ESC(Stop):
 
     def forecast(self, column: Column, setbacks: int) -> int:
         start, budget = len(column.tally.slots), column.tally.budget
-        spoilt = math.ceil(setbacks / 2)  # Dissenters often fall in the same window.
+        # Two dissenters spoil one window. After more, a unanimous one soon becomes unlikely.
+        spoilt = max(setbacks - 1, 0) ** 2
         for read in range(start - start % self.window + self.window, budget, self.window):
             if self._unanimous(column, read):
                 if not spoilt or PENDING not in self._window(column, read):
