@@ -9,7 +9,8 @@ from typing import Literal, final, overload
 from asyncstop import _checks
 from asyncstop._values import is_answer
 from asyncstop.rules._beta import beta_probability, chance_largest, has_evidence, least_lead
-from asyncstop.rules.prospects import Prospect
+from asyncstop.rules._urn import likely_stop
+from asyncstop.rules.prospects import Column, Prospect
 from asyncstop.rules.stopping import Counting, Margin
 from asyncstop.rules.tally import Tally
 
@@ -30,6 +31,11 @@ class AdaptiveConsistency(Margin):
 
     def holds(self, lead: int, rival: int, others: int) -> bool:
         return lead >= least_lead(rival, self.threshold)
+
+    def forecast(self, column: Column, setbacks: int) -> int:
+        # How long it runs depends so much on the split that the votes say more than `setbacks`.
+        likely = setbacks and likely_stop(column, lambda lead, rival: self.holds(lead, rival, 0))
+        return likely or super().forecast(column, setbacks)
 
 
 @overload

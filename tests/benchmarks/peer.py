@@ -22,7 +22,7 @@ from pathlib import Path
 from its_hub import BetaSelfConsistency, OpenAICompatibleLanguageModel
 from its_hub.api import ChatMessage
 
-from asyncstop import Controller
+from asyncstop import AdaptiveConsistency, Controller
 from asyncstop.answers import FinalAnswer
 from asyncstop.backends import OpenAICompatible
 from asyncstop.experiments import load_config
@@ -52,7 +52,8 @@ async def its_hub(url, messages):
 def ours(schedule):
     async def answer(url, messages):
         source = OpenAICompatible(url, model="m").chat(messages, **SAMPLING)
-        return (await Controller(source, max_traces=BUDGET, schedule=schedule).run()).answer
+        rules = {"stop": AdaptiveConsistency(), "max_traces": BUDGET, "schedule": schedule}
+        return (await Controller(source, **rules).run()).answer
 
     return answer
 
