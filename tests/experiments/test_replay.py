@@ -3,6 +3,8 @@
 import json
 import random
 import shlex
+from dataclasses import replace
+from pathlib import Path
 
 import anyio
 import pytest
@@ -70,7 +72,8 @@ def test_what_was_never_recorded_is_refused(tmp_path):
     scripts = [Script("Answer: 1", confidence=[9] * 8), Script("Answer: 2", confidence=[1] * 8)]
     prune = DeepConf(threshold=5, window=4, record=True)
     pool = record(tmp_path / "p", scripts, stop=None, prune=prune)
-    assert replay([pool], {"same": {"stop": None, "prune": prune}}, baselines=False)
+    rows = replay([pool], {"same": {"stop": None, "prune": prune}}, baselines=False)
+    assert any("1 of 2 traces were cut short as they were recorded" in note for note in rows.notes)
     with pytest.raises(SetupError, match="dropped after 4 tokens"):
         replay([pool], {"all": {"stop": None}}, baselines=False)
     with pytest.raises(LogprobsError, match="pool lacks"):
@@ -120,6 +123,15 @@ def test_the_heap_plays_as_the_event_loop_does(arguments):
             run = player.play(traces)
             played = run.result.answer, len(run.tokens), sum(run.tokens), run.seconds
             assert played == run_virtual(live(answers, lengths))
+
+
+def test_a_fixed_vote_is_counted_as_the_voting_code_counts_it():
+    """It takes a short cut, which a cap on concurrency that is never reached turns off."""
+    pool = Path(__file__).parents[2] / "examples/pool.jsonl.gz"
+    fixed = {"stop": None, "max_traces": 4}
+    policies = {"short": fixed, "long": fixed | {"concurrency": 4}}
+    short, long = replay(pool, policies, baselines=False, repeats=1)
+    assert replace(short, policy="long") == long
 
 
 def test_a_policy_may_have_async_callbacks(tmp_path):

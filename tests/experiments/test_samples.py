@@ -76,6 +76,15 @@ def test_answers_are_grouped_and_scored_as_in_a_run(tmp_path, gold, answers):
     assert accuracy(write(tmp_path / "p", {"id": 1, "gold": gold, "traces": traces})) == 1
 
 
+@pytest.mark.parametrize(("other", "right"), [("7 cm", 1), ("7 km", 0), ("8 km", 1)])
+def test_a_tally_is_right_only_if_each_wording_is(tmp_path, other, right):
+    """As in a run, whichever of them comes first."""
+    line = {"gold": "7 cm", "traces": ["Answer: 7", "Answer: 7", f"Answer: {other}"]}
+    policies = {"fixed": {"stop": None}, "played": {"stop": None, "concurrency": 1}}
+    rows = replay(write(tmp_path / "p", line), policies, baselines=False)
+    assert [row.accuracy.value for row in rows] == [right] * 2
+
+
 REPLIES = [r"So \boxed{42}", "Answer: 42", "Answer: 41"]
 LINE = {"id": "a", "gold": "42", "traces": REPLIES}
 
@@ -114,9 +123,10 @@ def test_what_the_file_says_of_a_trace_stands(tmp_path):
         {"text": "Answer: 1", "answer": "2"},
         {"text": "Answer: 3", "correct": True},
         {"text": "Answer: 1", "finish": "length"},
+        {"text": "Answer: 4", "answer": "1"},
     ]
     pool = write(tmp_path / "p", {"id": 1, "gold": "1", "traces": traces})
-    assert (marks(pool), marks(pool, extract="number")) == (["-+."], ["++."])
+    assert (marks(pool), marks(pool, extract="number")) == (["-+.+"], ["++.-"])
 
 
 @pytest.mark.parametrize(

@@ -164,23 +164,25 @@ class _Contest:
             for name, player, reference, fixed, timed in self._entries:
                 try:
                     if fixed and whole:
-                        run = expected = _plain_vote(traces[: player.budget])
+                        run = expected = _plain_vote(question, traces[: player.budget])
                     else:
                         run = play(player)
                         expected = play(reference) if timed or repeat == 0 else run
                 except SetupError as error:
                     raise type(error)(f"cannot replay {name!r}: {error}") from None
                 sums.append(_sums(run, expected, traces, labelled))
-            plain = _plain_vote(traces[: self._budget])
+            plain = _plain_vote(question, traces[: self._budget])
             yield [*sums, _sums(plain, plain, traces, labelled)]
 
 
-def _plain_vote(traces: Sequence[ScoredTrace]) -> Played:
+def _plain_vote(question: ScoredQuestion, traces: Sequence[ScoredTrace]) -> Played:
     """All of `traces` at once. A tie goes to the first, which after a shuffle shares the credit."""
     votes = Counter(trace.group for trace in traces if trace.group is not None)
     winner = max(traces, key=lambda trace: votes[trace.group]) if votes else None
     tokens = [trace.tokens for trace in traces]
-    return Played(None, winner, tokens, max(tokens, default=0))
+    return Played(
+        None, winner and question.scored_by(winner, traces), tokens, max(tokens, default=0)
+    )
 
 
 def _sums(run: Played, reference: Played, traces: Sequence[ScoredTrace], labelled: bool) -> Sums:

@@ -88,13 +88,17 @@ class Player:
         return Played(result, None if result and result.abstained else winner, *server.spent())
 
     def answer(self, question: ScoredQuestion, traces: Sequence[ScoredTrace]) -> Played:
-        """`play`, where an answer that the vote puts together is scored in its own right."""
+        """`play`, with the winner scored as a data set run would score it."""
         played, vote = self.play(traces), self._settings.vote
-        if not (played.result and played.winner and extractor_for(vote) and question.gold):
+        result, winner = played.result, played.winner
+        if not (result and winner):
             return played
-        answer = played.result.answer
-        right = self._portal.call(is_right, question.extractor, answer, question.gold, vote)
-        winner = replace(played.winner, answer=answer, group=repr(answer), correct=right)
+        if extractor_for(vote) and question.gold:  # The vote has put its answer together.
+            answer = result.answer
+            right = self._portal.call(is_right, question.extractor, answer, question.gold, vote)
+            winner = replace(winner, answer=answer, group=repr(answer), correct=right)
+        else:
+            winner = question.scored_by(winner, (traces[t.index] for t in result.traces if t.voted))
         return replace(played, winner=winner)
 
     def _read(self, text: str) -> Any:

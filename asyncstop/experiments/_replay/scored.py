@@ -21,7 +21,7 @@ from asyncstop.experiments._data.loading import load_questions
 from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._replay.files import SampleFile, open_samples
 from asyncstop.experiments._replay.pools import PoolQuestion, RecordedTrace
-from asyncstop.experiments._running.scoring import default_extract, is_right
+from asyncstop.experiments._running.scoring import default_extract, is_right, scores_every_wording
 from asyncstop.results import Status
 from asyncstop.sources import FAULTS, TRUNCATED, TraceRequest, estimate_tokens
 from asyncstop.strategies import Strategy, extractor_for
@@ -86,6 +86,12 @@ class ScoredQuestion:
     def labelled(self) -> bool:
         """Whether an answer to it can be scored."""
         return bool(self.gold) or any(trace.correct is not None for trace in self.traces)
+
+    def scored_by(self, winner: ScoredTrace, voters: Iterable[ScoredTrace]) -> ScoredTrace:
+        """The trace that says whether the tally of `winner` is right."""
+        if not (winner.correct and scores_every_wording(self.extractor)):
+            return winner
+        return next((t for t in voters if t.group == winner.group and not t.correct), winner)
 
     def shuffled(self, dice: random.Random) -> list[ScoredTrace]:
         """Its traces in a random order, since a file may hold them sorted or as they finished."""
@@ -214,7 +220,7 @@ async def _score(question: PoolQuestion, extractor: Extractor, rereads: bool) ->
         if trace.correct is None:
             if (name := repr(trace.answer)) not in verdicts:
                 right = await is_right(extractor, trace.answer, gold)
-                verdicts[name] = right or trace.recorded.answer in gold or right
+                verdicts[name] = (not rereads and trace.recorded.answer in gold) or right
             trace.correct = verdicts[name]
         trace.answer = spokesmen.setdefault(trace.group, trace.answer)
     return ScoredQuestion(

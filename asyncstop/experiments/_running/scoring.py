@@ -56,6 +56,14 @@ async def is_right(
     return False
 
 
+def scores_every_wording(extractor: object) -> bool:
+    """Whether a tally is right only if each answer in it is.
+
+    A bare 7 may stand for a tally that has 7 km in it, and so is not the gold 7 cm.
+    """
+    return isinstance(extractor, FinalAnswer | Math)
+
+
 async def outcome(
     extractor: Callable[[str], Any], result: Result, gold: Sequence[Any], vote: object
 ) -> Outcome:
@@ -65,8 +73,7 @@ async def outcome(
     if result.answer is None:
         return "unparseable"
     right = await is_right(extractor, result.answer, gold, vote)
-    if right and result.winner and isinstance(extractor, FinalAnswer | Math):
-        # A bare 7 may stand for a tally that has 7 km in it, and so is not the gold 7 cm.
+    if right and result.winner and scores_every_wording(extractor):
         wordings = {t.answer for t in result.traces if t.voted and t.key == result.winner.key}
         for wording in wordings - {result.answer}:
             right = right and await is_right(extractor, wording, gold, vote)
