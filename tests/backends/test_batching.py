@@ -10,6 +10,7 @@ from asyncstop.backends import OpenAICompatible
 from asyncstop.backends._transport import batching
 from asyncstop.sources import TraceRequest
 from asyncstop.testing import LoopbackServer, Reply
+from tests.gateway.support import stack
 
 WORDS = [f"{number} " for number in range(30)]
 
@@ -18,6 +19,7 @@ WORDS = [f"{number} " for number in range(30)]
 def held(monkeypatch):
     """The sockets that were held, on a backend for which any two streams are a long crowd."""
     monkeypatch.setattr(batching, "_CROWD", 1)
+    monkeypatch.setattr(batching, "_CROWD_IN_A_SERVICE", 1)
     monkeypatch.setattr(batching, "_LONG_STREAM", -1)
     sockets, hold = set(), batching.Rounds.hold
     monkeypatch.setattr(batching.Rounds, "hold", lambda r, t: (sockets.add(t), hold(r, t)))
@@ -57,3 +59,11 @@ async def test_a_stream_outside_a_run_is_never_held(held):
     ):
         assert "".join([chunk.text async for chunk in stream]) == "".join(WORDS)
     assert not held
+
+
+@pytest.mark.parametrize("votes", [True, False])
+async def test_a_gateway_holds_a_votes_first_trace_but_never_a_live_reply(held, votes):
+    async with stack(Reply(WORDS, delay=0.001)) as s:
+        answer = await s.chat(asyncstop=votes)
+    assert answer.json["choices"][0]["message"]["content"] == "".join(WORDS)
+    assert len(held) == votes

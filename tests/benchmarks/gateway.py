@@ -30,9 +30,28 @@ REPLIES = {
     "talk": "Hello! How can I help?",
     "vote": "Six sevens. Answer: 42",
     "slow": Reply("word " * 10, delay=0.005),
+    "one token": Reply(["Answer: 42"]),
 }
-PRUNE = "deepconf:threshold=0"
+# The rule is named so that every checkout reads the same four traces.
+VOTE = {"schedule": "frugal", "stop": "adaptive"}
+PRUNED = VOTE | {"prune": "deepconf:threshold=0"}
+# What is measured; the prompt and the request's other fields; clients at once; rounds.
+COSTS = {
+    "trace": [("trace", "one token", {"asyncstop": VOTE}, 20, 60)],
+    "token": [
+        ("token", "long", {"asyncstop": VOTE}, 20, 1),
+        ("token with 20 logprobs", "long", {"asyncstop": PRUNED}, 20, 1),
+        ("token, among 4 votes", "long", {"asyncstop": VOTE}, 4, 1),
+        ("token passed on live", "long", {"temperature": 0, "stream": True}, 20, 1),
+    ],
+}
 JSON = {"Content-Type": "application/json"}
+
+
+def reply_to(got):
+    if (prompt := got.messages[0]["content"]) == "long":
+        return Reply([f"word{got.index} "] * 400 + ["Answer: 42"], delay=0.02)
+    return REPLIES[prompt]
 
 
 def request(content, **fields):
@@ -76,7 +95,7 @@ def megabytes(process, kind="VmRSS"):
 
 async def upstream():
     """The upstream for `latency`, in a process of its own so that no side shares its core."""
-    async with LoopbackServer(lambda got: REPLIES[got.messages[0]["content"]]) as server:
+    async with LoopbackServer(reply_to) as server:
         print(server.url, flush=True)
         while True:
             await asyncio.sleep(1)
@@ -116,34 +135,24 @@ async def latency(rounds=200):
         print(f"{name:24} median {cuts[49]:.2f} ms, 99th percentile {cuts[98]:.2f} ms")
 
 
-async def cost(checkouts):
-    """The gateway's CPU time for each trace, and for each token when they come one at a time."""
-    short, long = Reply(["Answer: 42"]), Reply("word " * 200 + "Answer: 42", delay=0.02)
-    frugal = {"schedule": "frugal"}
-    for name, reply, fields, max_n, rounds in (
-        ("trace", short, {"asyncstop": frugal}, "ignore", 30),
-        ("trace, with n upstream", short, {"response_format": {"type": "json_object"}}, 128, 30),
-        ("token", long, {"asyncstop": frugal}, "ignore", 1),
-        ("token with 20 logprobs", long, {"asyncstop": frugal | {"prune": PRUNE}}, "ignore", 1),
-        ("token passed on live", long, {"temperature": 0, "stream": True}, "ignore", 2),
-    ):
-        reply = Reply(['{"a":1}']) if "response_format" in fields else reply
-        async with LoopbackServer(reply, max_n=max_n) as server, AsyncExitStack() as stack:
-            gateways = [await stack.enter_async_context(gateway(server.url, c)) for c in checkouts]
+async def cost(checkouts, cases):
+    """The gateway's CPU time for each token of these cases, with the checkouts taking turns."""
+    async with LoopbackServer(reply_to) as server, AsyncExitStack() as stack:
+        gateways = [await stack.enter_async_context(gateway(server.url, c)) for c in checkouts]
+        for name, prompt, fields, clients, rounds in cases:
             seconds, tokens = Counter(), Counter()
-            for http, url, _ in gateways:  # The first request loads modules and learns about `n`.
-                await post(http, url, request("q", **fields))
+            for http, url, _ in gateways:  # The first request loads modules.
+                await post(http, url, request("one token", **fields))
             for _ in range(rounds):
                 for place, (http, url, process) in enumerate(gateways):
                     server.requests.clear()
+                    body = request(prompt, **fields)
                     seconds[place] -= cpu_seconds(process)
-                    await asyncio.gather(
-                        *(post(http, url, request("q", **fields)) for _ in range(20))
-                    )
+                    await asyncio.gather(*(post(http, url, body) for _ in range(clients)))
                     seconds[place] += cpu_seconds(process)
                     tokens[place] += sum(got.tokens for got in server.requests)
-        each = " against ".join(f"{1e6 * seconds[place] / tokens[place]:.0f}" for place in tokens)
-        print(f"CPU for each {name}: {each} µs")
+            each = " against ".join(f"{1e6 * seconds[at] / tokens[at]:.0f}" for at in tokens)
+            print(f"CPU for each {name}: {each} µs")
 
 
 async def memory(checkout, clients):
@@ -231,8 +240,8 @@ async def main(parts, seconds, against):
             for checkout in checkouts:
                 await memory(checkout, 1)
             await memory(None, 256)
-        elif part == "cost":
-            await cost(checkouts)
+        elif part in COSTS:
+            await cost(checkouts, COSTS[part])
         elif part == "crowd":
             await crowd(seconds)
         else:
@@ -241,7 +250,7 @@ async def main(parts, seconds, against):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["latency", "cost", "memory", "crowd"])
+    parser.add_argument("parts", nargs="*", default=["latency", *COSTS, "memory", "crowd"])
     parser.add_argument("--seconds", type=int, default=60, help="How long the crowd stays.")
     parser.add_argument("--against", metavar="FOLDER", help="Another checkout to compare with.")
     resource.setrlimit(

@@ -5,12 +5,18 @@ tokens of such a stream wait in its socket until the next round.
 """
 
 import asyncio
+import math
+
+from asyncstop.sources import TraceRequest
 
 ROUND = 0.1
 """The seconds between rounds, and so the most by which a token or a reply's end is seen late."""
 
 _CROWD = 48
 """With no more streams open than this, as in one vote, each token is read as it comes."""
+
+_CROWD_IN_A_SERVICE = 16
+"""The same for runs that take turns, as a gateway's do. Its clients all share one core."""
 
 _LONG_STREAM = 1.0
 """The seconds for which a stream must have given tokens. For a short one, a round is too long."""
@@ -19,9 +25,17 @@ _BACKLOG = 2**15
 """A read of this many bytes shows that we are behind, and should read on."""
 
 
-def may_wait(streams: int, seconds: float, size: int) -> bool:
-    """Whether to hold one of `streams`, which has run for `seconds` and just gave `size` bytes."""
-    return streams > _CROWD and seconds > _LONG_STREAM and size < _BACKLOG
+def crowd_for(request: TraceRequest) -> float:
+    """The number of open streams past which this one may be held."""
+    if request.run_order and request.takes_turns:
+        return _CROWD_IN_A_SERVICE
+    # A person may be watching a stream that is read outside a run, or a run's only trace.
+    return _CROWD if request.run_order and request.index else math.inf
+
+
+def may_wait(seconds: float, size: int) -> bool:
+    """Whether to hold a stream in a crowd, which has run for `seconds` and gave `size` bytes."""
+    return seconds > _LONG_STREAM and size < _BACKLOG
 
 
 class Rounds:

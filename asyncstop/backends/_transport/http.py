@@ -157,7 +157,7 @@ class OpenAICompatible(OpenAIBackend):
                         for chunk in chunks:
                             yield chunk
                         seconds = watch.tokens_arrived()
-                        if call.may_lag and may_wait(pool.users, seconds, len(data)):
+                        if pool.users > call.crowd and may_wait(seconds, len(data)):
                             _hold(response, decoder, watch, pool)
                     if decoder.finished and not finished:
                         finished = True

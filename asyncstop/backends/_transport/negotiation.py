@@ -9,6 +9,7 @@ from asyncstop._wire.chat.client import CHAT
 from asyncstop._wire.decoder import WireDecoder
 from asyncstop._wire.optional import names_field
 from asyncstop._wire.responses.client import RESPONSES
+from asyncstop.backends._transport.batching import crowd_for
 from asyncstop.backends._transport.providers import (
     LITELLM,
     OLLAMA,
@@ -58,9 +59,8 @@ class Negotiation:
             tools=bool(prompt.fields.get("tools")), n=settings.get("n", 1), secrets=template.secrets
         )
         headers |= template.headers
-        # A person may be watching a stream that is read outside a run, or a run's only trace.
-        may_lag = self._request.run_order > 0 and self._request.index > 0
-        return HttpCall(self._api.path, prompt, settings, headers, may_lag), decoder
+        call = HttpCall(self._api.path, prompt, settings, headers, crowd_for(self._request))
+        return call, decoder
 
     def must_resend(self, call: HttpCall, decoder: WireDecoder[Any]) -> bool:
         """Whether the response's start shows a server that silently ignores what was sent."""

@@ -1,5 +1,6 @@
 """What the traces of one source have in common, and the HTTP request of one attempt."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -70,7 +71,7 @@ class HttpCall:
     """One HTTP request.
 
     Attributes:
-        may_lag: Whether its tokens may be read a little late, since no person is waiting on them.
+        crowd: With more streams open than this, its tokens may be read a little late.
         response_headers: Set by the transport, if it sees them.
     """
 
@@ -78,7 +79,7 @@ class HttpCall:
     prompt: SharedPrompt
     settings: Json
     headers: dict[str, str] = field(repr=False)
-    may_lag: bool = False
+    crowd: float = math.inf
     response_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def body(self) -> Json:
