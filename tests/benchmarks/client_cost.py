@@ -74,9 +74,6 @@ async def main(url):
             "64 streams, 40 tokens a second each": {"tokens": 300, "interval": 0.025},
         }.items():
             await compare(title, [(name, how, fields) for name, how in readers.items()])
-        fields = {"tokens": 100, "interval": 0.1}
-        cases = [(f"{count} streams", (vote, llm, count), fields) for count in (1000, 100)]
-        await compare("Live streams, 10 tokens a second each", cases)
 
 
 if __name__ == "__main__":

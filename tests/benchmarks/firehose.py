@@ -68,9 +68,9 @@ class Connection(asyncio.Protocol):
         if "vote" in order:
             self.join_vote(order)
         elif order.get("interval"):
-            if not self.paced:
-                asyncio.get_running_loop().call_soon(self.tick, order["interval"])
             self.paced.add(self)
+            if len(self.paced) == order.get("streams", 1):  # So that all are live at once.
+                asyncio.get_running_loop().call_soon(self.tick, order["interval"])
         else:
             self.resume_writing()
 
