@@ -168,3 +168,12 @@ async def test_a_cut_reply_is_known_in_every_format(llama_server, api):
     assert (last.finish_reason, last.output_tokens) == ("length", 3)
     assert 0 < last.cache_read_tokens < last.prompt_tokens == first.prompt_tokens
     assert source.info.profile.caches_from is None
+
+
+async def test_a_server_that_is_greedy_by_default_is_made_to_sample():
+    """Short copies would pass for agreement. Outside a run, its own default stands."""
+    with llama("--temp", 0, "--top-k", 1, slots=2) as url:
+        source = OpenAICompatible(url, model="m").chat("Make up a name.", max_tokens=8)
+        result = await Controller(source, extract=str, stop=None, max_traces=4).run()
+        assert len({trace.text for trace in result.traces}) > 2
+        assert len({text(await read(source, seed=seed)) for seed in range(2)}) == 1

@@ -126,7 +126,7 @@ class Backend(ABC):
                 async with aclosing(self._stream(call, decoder)) as stream:
                     first = await anext(stream, None)
                     rest = decoder.close() if first is None else []
-                    if negotiation.must_resend(call, decoder):
+                    if await negotiation.must_resend(call, decoder):
                         continue
                     negotiation.accepted()
                     if first is not None:

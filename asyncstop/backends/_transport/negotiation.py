@@ -44,6 +44,7 @@ class Negotiation:
             self._required |= api.ask_logprobs(template.settings, request.top_logprobs)
         self._offer = server.optional.offer([*self._required, *template.prompt.fields])
         self._n = min(request.n, self._profile.max_n)
+        self._is_sample = request.run_order > 0 and not template.info.greedy
         self._limit_field: str | None = None
         self._sent: Json = {}
 
@@ -62,7 +63,7 @@ class Negotiation:
         call = HttpCall(self._api.path, prompt, settings, headers, crowd_for(self._request))
         return call, decoder
 
-    def must_resend(self, call: HttpCall, decoder: WireDecoder[Any]) -> bool:
+    async def must_resend(self, call: HttpCall, decoder: WireDecoder[Any]) -> bool:
         """Whether the response's start shows a server that silently ignores what was sent."""
         if decoder.first_event is None:
             return False
@@ -71,10 +72,12 @@ class Negotiation:
         server.recognise(self._api, call.response_headers, decoder.first_event)
         if server.provider is OLLAMA and not was_ollama and "top_k" in self._sent:
             log.warning("%s ignores top_k; set it in the model's Modelfile", server.name)
-        if server.provider not in (OLLAMA, TRANSFORMERS):
+        if self._is_sample:
+            await server.examine_sampling()
+        if server.provider not in (OLLAMA, TRANSFORMERS) and not server.sampling:
             return False
         missing = self._settings().keys() - self._sent.keys()
-        return bool(missing & {"max_tokens", "generation_config"})
+        return bool(missing & {"max_tokens", "generation_config", *(server.sampling or ())})
 
     def accepted(self) -> None:
         """The server took the last attempt, so later traces should start from it."""
@@ -131,6 +134,8 @@ class Negotiation:
             extras |= {"n": self._n} if self._n > 1 else {}
         if provider is TRANSFORMERS and not info.greedy:  # It is greedy at any temperature.
             extras["generation_config"] = '{"do_sample": true}'
+        if self._is_sample:
+            extras |= server.sampling or {}
         if (info.prompt_tokens or 0) >= (self._profile.caches_from or float("inf")):
             if server.wants_cache_key(api) and "prompt" not in self._template.prompt.fields:
                 extras["prompt_cache_key"] = self._template.prompt.cache_key

@@ -23,10 +23,11 @@ from asyncstop.backends._transport.providers import (
 )
 from asyncstop.backends._transport.requests import SharedPrompt
 from asyncstop.errors import AsyncstopError, SetupError
-from asyncstop.sources import Profile
+from asyncstop.sources import Profile, is_greedy
 
 _NUMBER = re.compile(r"(?<![\w.-])\d{1,3}(?![\w-]|\.\d)")
 _TOO_MANY = re.compile(r"greater than|too (?:large|many|high)|exceed|at most|maximum|range", re.I)
+_SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
 
 class Server:
@@ -35,6 +36,9 @@ class Server:
     Args:
         name: What logs call it.
         get: Fetches one of its pages, by a path from its root. It gives nothing on any failure.
+
+    Attributes:
+        sampling: The settings without which it would give a vote only copies, once that is known.
     """
 
     def __init__(
@@ -45,6 +49,7 @@ class Server:
         self.model = model
         self.limit_field = provider.limit_field
         self.optional = OptionalFields(name)
+        self.sampling: dict[str, float] | None = None
         self._get = get
         self._profiles: dict[Api, Profile] = {}
         self._examined: set[Api] = set()
@@ -104,6 +109,13 @@ class Server:
         if stated := [n for n in map(int, _NUMBER.findall(words)) if 0 < n < asked]:
             return max(stated)
         return asked // 2 if _TOO_MANY.search(words) else 1
+
+    async def examine_sampling(self) -> None:
+        """Find out whether llama-server was started with defaults that make it greedy."""
+        if self.provider is LLAMA_SERVER and self.sampling is None:
+            settings = _object(await self._get("/props")).get("default_generation_settings")
+            own = settings.get("params", {}) if isinstance(settings, dict) else {}
+            self.sampling = {k: v for k, v in _SAMPLING.items() if is_greedy({k: own.get(k)})}
 
     async def check_prompt(self, prompt: SharedPrompt, counted: int | None) -> None:
         """Raise if Ollama has cut `prompt` to fit its context, which it does without a word."""
