@@ -15,6 +15,7 @@ _CREDENTIAL = re.compile("auth|key|token|secret|sig", re.IGNORECASE)
 # For a key that we were never told, such as one inside a user's own function.
 _KEY_SHAPED = re.compile(r"\bsk-[\w-]{12,}|(?<=Bearer )[\w.~+/=-]{12,}")
 _BODY_DELAY = re.compile(r"""retry_?Delay\W{1,6}(\d+(?:\.\d+)?)s|retry in (\d+(?:\.\d+)?)s""", re.I)
+_NO_CREDIT = re.compile("credit balance is too low")  # Anthropic, where others send a 402 or 429.
 _NO_SUCH_PATH = re.compile("unexpected endpoint", re.IGNORECASE)
 # The status that Anthropic would have sent for an error that comes inside a stream.
 _STATUS_OF_TYPE = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 529}
@@ -82,6 +83,8 @@ def status_error(
         if wait is None and (said := _BODY_DELAY.search(str(body))):  # Gemini.
             wait = float(said[1] or said[2])
         return TransientError(text, status=status, retry_after=wait)
+    if status == 400 and _NO_CREDIT.search(message):
+        return SetupError(text, status=402)
     if 300 <= status < 400:
         hint = "Redirects are not followed; use the final address as the base URL."
     else:

@@ -1,6 +1,5 @@
 """aiohttp's side of `OpenAICompatible`: its sessions, a request's body and the proxy."""
 
-import math
 import urllib.request
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,7 +11,7 @@ from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from asyncstop.backends._transport.batching import Rounds
-from asyncstop.backends._transport.timeouts import Activity
+from asyncstop.backends._transport.timeouts import Activity, patient_timeout
 from asyncstop.errors import TraceError
 
 _SLICE = 2**16
@@ -37,10 +36,9 @@ class Pool:
         self, headers: Mapping[str, str], connect_timeout: float, activity: Activity
     ) -> None:
         def session(**reuse: Any) -> aiohttp.ClientSession:
-            connect = None if connect_timeout == math.inf else connect_timeout
             return aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, **reuse),  # Queueing is for `Limits`.
-                timeout=aiohttp.ClientTimeout(total=None, connect=connect, ceil_threshold=math.inf),
+                connector=_Connector(connect_timeout, **reuse),
+                timeout=aiohttp.ClientTimeout(total=None),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 headers=headers,
                 read_bufsize=_SLICE,  # A quarter of the default, and no slower.
@@ -67,6 +65,18 @@ class Pool:
         with anyio.CancelScope(shield=True):
             async with self.fresh:
                 await self._reusing.close()
+
+
+class _Connector(aiohttp.TCPConnector):
+    """Has no limit, as queueing is for `Limits`, and a timeout that our own work cannot use up."""
+
+    def __init__(self, seconds: float, **reuse: Any) -> None:
+        super().__init__(limit=0, **reuse)
+        self._seconds = seconds
+
+    async def connect(self, *args: Any, **kwargs: Any) -> aiohttp.connector.Connection:
+        async with patient_timeout(self._seconds):
+            return await super().connect(*args, **kwargs)
 
 
 class Body(aiohttp.Payload):

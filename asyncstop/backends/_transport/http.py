@@ -1,6 +1,7 @@
 """`OpenAICompatible`: the fast transport, on aiohttp."""
 
 import asyncio
+import errno
 import math
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
@@ -246,6 +247,11 @@ class OpenAICompatible(OpenAIBackend):
 
     def _unanswered(self, error: Exception, pool: Pool) -> AsyncstopError:
         """The error for a request that got no response headers."""
+        if isinstance(error, OSError) and error.errno == errno.EMFILE:
+            return TransientError(
+                "This process may open no more sockets. Raise its limit with `ulimit -n`, or "
+                "send fewer requests at once with Limits(concurrency=...)."
+            )
         if isinstance(error, aiohttp.ClientResponseError):
             reason = f"it did not answer in HTTP ({quote(error.message, self._secrets)})"
         elif isinstance(error, TimeoutError):

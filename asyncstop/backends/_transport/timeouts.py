@@ -1,11 +1,37 @@
-"""First-token and idle timeouts, at the cost of one clock reading for each socket read."""
+"""The three timeouts. Those between tokens cost one clock reading for each socket read."""
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from time import monotonic
 
 from asyncstop.errors import TraceError
+
+_TICKS = 20
+
+
+@asynccontextmanager
+async def patient_timeout(seconds: float) -> AsyncIterator[None]:
+    """Like `asyncio.timeout`, but time in which the event loop is held up hardly counts.
+
+    Starting thousands of requests holds it up for seconds, through no fault of the server's.
+    """
+    loop = asyncio.get_running_loop()
+
+    def tick(left: int) -> None:
+        nonlocal timer
+        if left:
+            timer = loop.call_later(seconds / _TICKS, tick, left - 1)
+        else:
+            scope.reschedule(0)
+
+    async with asyncio.timeout(None) as scope:
+        timer = loop.call_later(seconds / _TICKS, tick, _TICKS - 1)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 class Activity:
