@@ -79,7 +79,7 @@ def analyze(
 
 @click.command()
 @_folders
-@click.option("--out", metavar="DIR", help="Where to write. Default: report, in the first DIR.")
+@click.option("--out", metavar="DIR", help="Where to write. Default: DIR/report, or FILE.report.")
 @_prices
 @_comparing
 @click.option("--question", metavar="ID", help="The question whose traces are drawn.")

@@ -13,7 +13,7 @@ import pytest
 from anyio.from_thread import start_blocking_portal
 
 from asyncstop import DeepConf
-from asyncstop.experiments import Question, evaluate, replay
+from asyncstop.experiments import Question, analyze, evaluate, replay, report
 from asyncstop.experiments._replay.pools import unpack
 from asyncstop.experiments._replay.scored import Samples
 from tests.experiments.stored import command, records, store
@@ -171,6 +171,13 @@ def test_inspect(name):
     assert sum(trace.tokens for question in questions for trace in question.traces) == 58
     found = {row.condition: row.accuracy for row in evaluate(LOGS / name)}
     assert found == pytest.approx({"one sample": 8 / 15, "majority": 2 / 3, "vote": 2 / 3})
+
+
+def test_samples_are_analyzed_and_reported(tmp_path):
+    """A vote is compared with the mean of the samples, and not with whichever is stored first."""
+    log = shutil.copy(LOGS / "inspect-sums.eval", tmp_path)
+    assert analyze(log)[0].difference == pytest.approx(2 / 3 - 8 / 15)
+    assert report(log) == tmp_path / "inspect-sums.eval.report/report.html"
 
 
 def test_inspect_with_shuffled_options():

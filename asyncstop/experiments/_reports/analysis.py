@@ -19,6 +19,8 @@ MEASURES: dict[str, Callable[[Observation], float]] = {
     "wrong_commitment": lambda row: row.outcome == "wrong",
     "tokens": lambda row: row.tokens,
 }
+_ByRepeat: TypeAlias = dict[tuple[tuple[str, int], int], Observation]
+
 _RESAMPLES = 10_000
 
 
@@ -133,6 +135,7 @@ def _contrast(measure: str, condition: Condition, baseline: Condition) -> Contra
         {(r.question, r.repeat): r for r in (side.labelled if binary else side.fairly_costed)}
         for side in (condition, baseline)
     )
+    ours, theirs = _stretched(ours, theirs), _stretched(theirs, ours)
     shared = sorted(ours.keys() & theirs.keys())
     if not shared:
         return None
@@ -170,6 +173,13 @@ def _contrast(measure: str, condition: Condition, baseline: Condition) -> Contra
             baseline_risk_where_answered=_risk([theirs[key] for key in answered]),
         )
     return contrast
+
+
+def _stretched(side: _ByRepeat, other: _ByRepeat) -> _ByRepeat:
+    """A condition that ran each question once meets each of the other's repeats."""
+    if any(repeat for _, repeat in side):
+        return side
+    return {(asked, repeat): side[asked, 0] for asked, repeat in other if (asked, 0) in side}
 
 
 def _interval(differences: NDArray[np.float64]) -> tuple[float, float]:

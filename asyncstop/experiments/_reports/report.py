@@ -34,7 +34,7 @@ def report(
     """Write a report on these runs, in place of any earlier one, and give the path of its page.
 
     Args:
-        out: Where its files go. By default ``report`` in the first folder.
+        out: Where its files go. By default ``report`` in the first folder, or ``FILE.report``.
         prices: As for `evaluate`.
         baseline: As for `analyze`; likewise `pairs`.
         question: The id of the question whose traces are drawn. By default, the one with most
@@ -66,7 +66,8 @@ def report(
         *columns.provenance(study),
     ]
 
-    target = Path(runs[0], "report") if out is None else Path(out)
+    first = Path(runs[0])
+    target = Path(out or (first / "report" if first.is_dir() else f"{first}.report"))
     target.mkdir(parents=True, exist_ok=True)
     for picture in (part for part in parts if isinstance(part, Picture)):
         for suffix in ("svg", "pdf", "png"):
