@@ -2,8 +2,9 @@
 
 python -m tests.benchmarks.label_vote OTHER_CHECKOUT [TICKETS]
 
-This checkout and the other take turns, each in a process of its own. Every ticket has a prompt of
-its own from the first word, so that none is served from another's cache.
+This checkout and the other take turns on each ticket, each in a process of its own. Their prompts
+differ only in the first word, so that neither is served from the other's cache. The server has its
+default of four slots.
 """
 
 import asyncio
@@ -21,11 +22,12 @@ EXAMPLES = {"I was charged twice.": "billing", "My parcel is lost.": "delivery"}
 
 
 def messages(seed):
-    notes = " ".join(random.Random(seed).choices(WORDS, k=PROMPT_WORDS))
+    ticket = list(EXAMPLES)[seed // 2 % len(EXAMPLES)]
+    notes = " ".join(random.Random(seed // 2).choices(WORDS, k=PROMPT_WORDS))
     chat = [{"role": "system", "content": f"{seed} {notes}\nName the team for each ticket."}]
-    for ticket, team in [*EXAMPLES.items()] * 2:
-        chat += [{"role": "user", "content": ticket}, {"role": "assistant", "content": team}]
-    return [*chat, {"role": "user", "content": "My parcel is lost."}]
+    for example, team in [*EXAMPLES.items()] * 2:
+        chat += [{"role": "user", "content": example}, {"role": "assistant", "content": team}]
+    return [*chat, {"role": "user", "content": ticket}]
 
 
 async def vote(url, seed):
@@ -39,13 +41,13 @@ async def vote(url, seed):
         print(time.perf_counter() - start, len(result.traces), result.answer)
 
 
-def main(other, tickets=2):
+def main(other, tickets=4):
     from tests.backends.test_llama import until_running
     from tests.servers import llama
 
     checkouts = {"this": Path(__file__).parents[2], "other": Path(other)}
     totals = dict.fromkeys(checkouts, 0.0)
-    with llama() as url:
+    with llama("-t", 1, slots=4) as url:
         for ticket in range(int(tickets)):
             for turn, (name, folder) in enumerate(checkouts.items()):
                 command = [sys.executable, "-P", __file__, "--vote", url, str(2 * ticket + turn)]
