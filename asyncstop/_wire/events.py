@@ -41,7 +41,7 @@ def parse(data: bytes, parser: msgspec.json.Decoder[EventT]) -> EventT:
         return parser.decode(data)
     except msgspec.DecodeError:
         # Servers written in Python send NaN and -Infinity, which strict JSON forbids.
-        event = msgspec.convert(json.loads(data.decode()), parser.type)
+        event: EventT = msgspec.convert(json.loads(data.decode()), parser.type)
         msgspec.json.encode(event)  # Refuses lone surrogates, which nothing could print or store.
         return event
 

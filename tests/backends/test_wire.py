@@ -295,3 +295,15 @@ def test_captures(data, name):
     ]
     assert text(chunks) == "".join(pieces) != ""
     assert rows(chunks) == [[top["logprob"] for top in t["top_logprobs"]] for t in tokens] != []
+
+
+@pytest.mark.parametrize("place", [0, 1, 2, 20])
+@pytest.mark.parametrize("odd", [DONE, sse(delta(reasoning="hm")), sse(delta("x"))])
+def test_a_backlog_reads_as_its_events_do_one_by_one(place, odd):
+    """Wherever an event comes that the shorter way cannot take."""
+    events = [sse(delta(f"{number} ", rows=[[-1.0, -number]])) for number in range(40)]
+    events[place:place] = [sse(delta(finish="stop")), odd] if odd == DONE else [odd]
+    events.append(sse(delta(finish="stop")))
+    whole, apart = decode(b"".join(events)), decode(*events)
+    assert (text(whole), rows(whole)) == (text(apart), rows(apart))
+    assert sum(chunk.count() for chunk in whole) == sum(chunk.count() for chunk in apart)

@@ -84,7 +84,8 @@ def _read_delta(delta: Delta, reply: ReplyBuffer) -> tuple[str, str, str]:
     """A delta's text, its reasoning, and its tool arguments, which go to `reply`."""
     text, reasoning, unseen = delta.content or "", "", ""
     if isinstance(text, list):
-        text, reasoning = _text_of(text), "".join(_text_of(part.thinking) for part in text)
+        reasoning = "".join(_text_of(part.thinking) for part in text)
+        text = _text_of(text)
     if delta.reasoning_content:
         reasoning, reply.reasoning_field = delta.reasoning_content, "reasoning_content"
     elif delta.reasoning:

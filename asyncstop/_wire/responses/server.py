@@ -126,7 +126,8 @@ class ResponsesEncoder(BlockEncoder):
     def _closed(self, block: Block) -> bytes:
         _, kind, field = _NAMES[block.kind]
         where, item = self._where(block), self._item(block)
-        more: Json = {"text": {"logprobs": []}, "call": {"name": block.name}}.get(block.kind, {})
+        by_kind: dict[str, Json] = {"text": {"logprobs": []}, "call": {"name": block.name}}
+        more = by_kind.get(block.kind, {})
         data = self._event(f"response.{kind}.done", **where, **{field: block.text}, **more)
         if block.kind != "call":
             data += self._event("response.content_part.done", **where, part=item["content"][0])

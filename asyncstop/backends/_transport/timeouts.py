@@ -18,6 +18,7 @@ async def patient_timeout(seconds: float) -> AsyncIterator[None]:
     Starting thousands of requests holds it up for seconds, through no fault of the server's.
     """
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def tick(left: int) -> None:
         nonlocal timer
