@@ -137,7 +137,8 @@ async def stack(reply="Six sevens. Answer: 42", *, limits=None, api="chat", serv
 async def serve(*flags, checkout=None):
     """The real command, and its URL. A benchmark may name another `checkout` to run it from."""
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-W", "error", "-m", "asyncstop", "serve", "--port", "0", *flags),
+        *(sys.executable, "-W", "ignore" if checkout else "error"),
+        *("-m", "asyncstop", "serve", "--port", "0", *flags),
         stderr=asyncio.subprocess.PIPE,
         cwd=checkout,
         env=checkout and os.environ | {"PYTHONPATH": checkout},
