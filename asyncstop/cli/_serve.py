@@ -89,6 +89,7 @@ def serve(config: str | None, endpoint: Endpoint, rules: Rules, **flags: Any) ->
     given = {n: v for n, v in flags.items() if v is not None and v is not False and v != ()}
     options = {name: given.pop(name) for name in _OF_THE_GATEWAY if name in given}
     given |= msgspec.to_builtins(endpoint) | msgspec.to_builtins(rules)
+    fallback: str | None
     if config is None:
         only = configure(given)
         models, fallback = {only.upstream_name: only}, only.upstream_name

@@ -124,7 +124,7 @@ async def _receive(request: web.Request, memory: Memory, claim: Claim) -> bytes:
     claim.evict = evict
     try:
         async with asyncio.timeout(UPLOAD_TIMEOUT) as patience:
-            while claim.evict:
+            while claim.evict is not None:
                 if max(request.content_length or 0, size) > limit:
                     raise ApiError(413, "request_too_large", f"The body is over {limit:,} bytes.")
                 memory.resize(claim, _CONNECTION + _COPIES * size)
@@ -135,7 +135,7 @@ async def _receive(request: web.Request, memory: Memory, claim: Claim) -> bytes:
     except web.RequestPayloadError:
         raise invalid("The body does not match its Content-Encoding or its length.") from None
     except TimeoutError:
-        if claim.evict:
+        if claim.evict is not None:
             message = f"The body took over {UPLOAD_TIMEOUT:g} seconds to arrive."
             raise ApiError(408, "request_timeout", message) from None
     finally:

@@ -12,6 +12,7 @@ import msgspec
 from asyncstop import _checks
 from asyncstop.backends import Limits, OpenAICompatible, limited
 from asyncstop.gateway._models import MAX_REQUESTS, MAX_STREAMS, ServedModel
+from asyncstop.sources import Model
 from asyncstop.strategies import Endpoint, TurnRules
 
 
@@ -73,6 +74,7 @@ def configure(settings: Mapping[str, Any]) -> Configured:
         prices=serving.prices,
     )
     backend = endpoint.open(limits)
+    model: Model
     if isinstance(backend, OpenAICompatible):
         model, embeddings = backend.chat, backend.embeddings
     else:
