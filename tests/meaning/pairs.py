@@ -29,6 +29,9 @@ Is it safe? | Yes. | Answer: Yes, it is safe.
 Who designed it? | Jørn Utzon | According to the passage, Jorn Utzon designed it.
 Who designed it? | The text says that Utzon designed it. | Utzon, based on the given context.
 How many eggs? | A dozen. | 12
+Who is the author of Emma? | Jane Austen | Author of the novel Emma: Jane Austen
+Which season? | 1979-80 | 1979-1980
+Who led the army? | General George Washington | George Washington
 """)
 
 NEVER_SAME = _pairs(r"""
@@ -108,6 +111,7 @@ Can I return it? | Sale items can be returned. | Sale items can't be returned.
 Ist es sicher? | Es ist sicher. | Es ist nicht sicher.
 | 它是安全的。 | 它是不安全的。
 | 条约于1918年签署。 | 条约于1919年签署。
+Who won, Real Madrid or Aston Villa? | Real Madrid: they scored last. | Aston Villa: they scored last.
 Who was king? | henry vii | henry viii
 Which model? | GPT-4 | GPT-4o
 Which? | The first one. | The second one.

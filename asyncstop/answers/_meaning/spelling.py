@@ -16,6 +16,7 @@ _REWRITES = [
         (r"\b(?:can't|cannot)\b", "can not"),
         (r"\bwon't\b", "will not"),
         (r"(?<=[a-z])n't\b", " not"),
+        (r"\bI(?='(?:m|ve|d|ll)\b)", "i"),  # no Roman numeral
         (r"(?<=[\w.])'(?:s|re|ve|m|d|ll)\b", ""),
         (r"&", " and "),
         # What looks like a negation, a number or a date, and is no part of the answer.
@@ -29,6 +30,9 @@ _REWRITES = [
         (r"\bonce(?= (?:a|an|per|every|daily|weekly|monthly)\b)", "1 time"),
         (r"\btwice\b", "2 times"),
         (r"\ba dozen\b", "12"),
+        (r"\b(1\d|20)(\d\d)-(\d\d)\b(?!-)", r"\1\2-\1\3"),  # the season 1979-80
+        (r"(?<=\w{4})iz(?=e[ds]?\b|ing\b|ation)", "is"),
+        (r"\b(?-i:(?:General|President|Justice|Judge|Captain|Senator) (?=[A-Z]\w+ [A-Z]))", ""),
         (r"\bper ?cent\b", "%"),
         (r"([$€£¥₹]) ?(\d(?:[\d,.]{0,30}\d)?(?: [a-z]{1,2}illion)?)", r"\2 \1"),
     ]

@@ -23,6 +23,7 @@ _ASKS_FOR = {
     },
     re.compile(r"(?i)\bhow (?:many|much|long|old|far|tall|high)\b"): {"number", "unit"},
 }
+_HEADING = re.compile(r"[^:\n]{1,100}: (?=\S)")
 
 
 class Question:
@@ -87,7 +88,7 @@ class Statement:
     def __init__(self, text: str, question: Question) -> None:
         self.text = text
         self.question = question
-        self.sentences = text.split("\n")
+        self.sentences = _without_heading(text, question).split("\n")
         parsed = {sentence: _terms(sentence, question) for sentence in self.sentences}
         leads = (s for s in parsed if question.new_in(parsed[s]) and not s.endswith(":"))
         self.lead = next(leads, self.sentences[0])
@@ -116,6 +117,18 @@ class Statement:
                 return True
         negated = any(term.kind == "negation" for term in self.main.terms)
         return negated and not self.question.is_negative
+
+
+def _without_heading(text: str, question: Question) -> str:
+    """Drop a heading that mostly repeats the question, as in "Author of Emma: Jane Austen"."""
+    heading = _HEADING.match(text)
+    if not heading or " or " in question.text:  # There, a heading may be the choice.
+        return text
+    terms = terms_of(heading[0])
+    new = question.new_in(terms)
+    repeated = sum(term.is_content for term in terms) - len(new)
+    is_fact = any(t.kind == "negation" or (t in new and t.text[-1].isdigit()) for t in terms)
+    return text[heading.end() :] if repeated >= 2 and len(new) <= 1 and not is_fact else text
 
 
 def _terms(sentence: str, question: Question) -> list[Term]:
