@@ -69,6 +69,15 @@ def _leads_with_another(one: Statement, other: Statement) -> bool:
     return bool(_kinds_beyond(ours, theirs) & _kinds_beyond(theirs, ours))
 
 
+def _picks_another(one: Statement, other: Statement) -> bool:
+    """Each names one of the question's choices that the other never mentions."""
+    if not one.question.offers_a_choice:
+        return False
+    unshared = (only_in(one.main, other.whole), only_in(other.main, one.whole))
+    lacks = one.question.vocabulary.lacks
+    return all(any(t.is_specific and not lacks([t]) for t in terms) for terms in unshared)
+
+
 def _other_figures(one: Statement, other: Statement) -> bool:
     """Each has a figure, anywhere, that the other lacks; or they are in another order."""
     if _kinds_beyond(one.whole, other.whole) & _kinds_beyond(other.whole, one.whole) - {"name"}:
@@ -148,6 +157,7 @@ def _adds_to_a_list(one: Statement, other: Statement) -> bool:
 
 _RULES = (
     _leads_with_another,
+    _picks_another,
     _other_figures,
     _qualifies_a_figure_otherwise,
     _says_the_opposite,

@@ -14,10 +14,10 @@ SILENT = _words("a an the is are was were be been being am do does did it its th
 
 FUNCTION_WORDS = SILENT | _words(
     """about actually additionally also although and answer approximately around as at based because
-    but by called currently during for from generally had has have he her here hers him his how however i
-    in into known me my named of on or our overall roughly she so such than their them then there
-    therefore these they those though thus to typically us usually we what when where which while
-    who whom whose why with you your according sure certainly
+    but by called currently during for from generally had has have he her here hers him his how
+    however i in into known me my named of on or our overall roughly she so such than their them
+    then there therefore these they those though thus to typically us usually we what when where
+    which while who whom whose why with you your according sure certainly
     dr prof professor sir"""
 )
 """Words that shape a sentence, and are no part of what it answers."""

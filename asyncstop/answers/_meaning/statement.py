@@ -34,6 +34,7 @@ class Question:
         self.text = text
         self.vocabulary = Vocabulary(terms)
         self.is_negative = any(term.kind == "negation" for term in terms)
+        self.offers_a_choice = any(term.text == "or" for term in terms)
         self.stems = {stem(term.text) for term in terms}
         self.denied = {stem(term.text) for term in terms if term.denied}
         self.asks_for = {kind for cue in _ASKS_FOR if cue.search(text) for kind in _ASKS_FOR[cue]}
@@ -122,7 +123,7 @@ class Statement:
 def _without_heading(text: str, question: Question) -> str:
     """Drop a heading that mostly repeats the question, as in "Author of Emma: Jane Austen"."""
     heading = _HEADING.match(text)
-    if not heading or " or " in question.text:  # There, a heading may be the choice.
+    if not heading or question.offers_a_choice:  # There, a heading may be the choice.
         return text
     terms = terms_of(heading[0])
     new = question.new_in(terms)
