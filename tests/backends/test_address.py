@@ -23,6 +23,7 @@ HOST = "https://host/v1"
         ("https://api.openai.com/v1", True),
         ("https://eu.api.openai.com/v1", True),
         ("https://Proxy.example:443/other", True),
+        ("http://api.openai.com/v1", False),
         ("http://proxy.example/v1", False),
         ("https://proxy.example:8443/v1", False),
         ("https://api.openai.com.example/v1", False),

@@ -63,7 +63,7 @@ def _may_see_openai_key(url: URL) -> bool:
         own = parse_url(os.environ.get("OPENAI_BASE_URL", ""))
         if (own.scheme, own.host, own.port) == (url.scheme, url.host, url.port):
             return True
-    return provider_at(url.host or "") is OPENAI
+    return url.scheme == "https" and provider_at(url.host or "") is OPENAI
 
 
 def headers_for(url: URL, key: str, api: str, given: Mapping[str, str]) -> dict[str, str]:
