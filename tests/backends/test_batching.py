@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import aclosing
+from unittest.mock import Mock
 
 import pytest
 
@@ -9,7 +10,7 @@ from asyncstop import Controller
 from asyncstop.backends import OpenAICompatible
 from asyncstop.backends._transport import batching
 from asyncstop.sources import TraceRequest
-from asyncstop.testing import LoopbackServer, Reply
+from asyncstop.testing import LoopbackServer, Reply, run_virtual
 from tests.gateway.support import stack
 
 WORDS = [f"{number} " for number in range(30)]
@@ -22,7 +23,7 @@ def held(monkeypatch):
     monkeypatch.setattr(batching, "_CROWD_IN_A_SERVICE", 1)
     monkeypatch.setattr(batching, "_LONG_STREAM", -1)
     sockets, hold = set(), batching.Rounds.hold
-    monkeypatch.setattr(batching.Rounds, "hold", lambda r, t: (sockets.add(t), hold(r, t)))
+    monkeypatch.setattr(batching.Rounds, "hold", lambda r, t, s: sockets.add(t) or hold(r, t, s))
     return sockets
 
 
@@ -67,3 +68,19 @@ async def test_a_gateway_holds_a_votes_first_trace_but_never_a_live_reply(held, 
         answer = await s.chat(asyncstop=votes)
     assert answer.json["choices"][0]["message"]["content"] == "".join(WORDS)
     assert len(held) == votes
+
+
+def test_an_older_stream_waits_longer():
+    """By a tenth of its age, and no more than three rounds."""
+
+    async def main():
+        loop, rounds, waited = asyncio.get_running_loop(), batching.Rounds(), {}
+        start = loop.time()
+        for age in (60, 1.5, 2.5):
+            transport = Mock(is_closing=lambda: False)
+            transport.resume_reading = lambda age=age: waited.update({age: loop.time() - start})
+            rounds.hold(transport, age)
+        await asyncio.sleep(1)
+        return waited
+
+    assert run_virtual(main()) == pytest.approx({1.5: 0.1, 2.5: 0.2, 60: 0.3})

@@ -10,7 +10,7 @@ from asyncstop import Controller
 from asyncstop.backends import OpenAICompatible
 from tests.benchmarks.firehose import firehose, order
 
-VOTERS, HELD, RUNS = 4, 40, 500
+VOTERS, HELD, RUNS = 4, 40, 200
 
 
 async def main(url, results):

@@ -1,7 +1,7 @@
 """Reading long streams a few tokens at a time, while a backend has many.
 
 Waking up for a token costs several times as much CPU as decoding it. So after a read, the next
-tokens of such a stream wait in its socket until the next round.
+tokens of such a stream wait in its socket until a later round.
 """
 
 import asyncio
@@ -10,7 +10,11 @@ import math
 from asyncstop.sources import TraceRequest
 
 ROUND = 0.1
-"""The seconds between rounds, and so the most by which a token or a reply's end is seen late."""
+"""The seconds between rounds."""
+
+_MOST_ROUNDS = 3
+"""A stream waits one round for each second that it has run, up to this many. So a token, or a
+reply's end, is never seen late by more than a tenth of the reply's time."""
 
 _CROWD = 48
 """With no more streams open than this, as in one vote, each token is read as it comes."""
@@ -42,17 +46,21 @@ class Rounds:
     """Holds sockets back, with one timer for them all."""
 
     def __init__(self) -> None:
-        self._held: list[asyncio.Transport] = []
+        self._held: list[list[asyncio.Transport]] = [[] for _ in range(_MOST_ROUNDS)]
 
-    def hold(self, transport: asyncio.Transport) -> None:
-        """Read nothing more from `transport` until the next round."""
-        if not self._held:
+    def hold(self, transport: asyncio.Transport, seconds: float) -> float:
+        """Stop reading a stream that has run for `seconds`, and say for how long at most."""
+        if not any(self._held):
             asyncio.get_running_loop().call_later(ROUND, self._begin)
+        rounds = min(max(int(seconds), 1), _MOST_ROUNDS)
         transport.pause_reading()
-        self._held.append(transport)
+        self._held[rounds - 1].append(transport)
+        return rounds * ROUND
 
     def _begin(self) -> None:
-        held, self._held = self._held, []
-        for transport in held:
+        self._held.append([])
+        for transport in self._held.pop(0):
             if not transport.is_closing():
                 transport.resume_reading()
+        if any(self._held):
+            asyncio.get_running_loop().call_later(ROUND, self._begin)

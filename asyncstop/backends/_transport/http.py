@@ -29,7 +29,7 @@ from asyncstop.backends._transport.address import (
     route_of,
 )
 from asyncstop.backends._transport.backend import EOF_TIMEOUT, USAGE_TIMEOUT, OpenAIBackend
-from asyncstop.backends._transport.batching import ROUND, may_wait
+from asyncstop.backends._transport.batching import may_wait
 from asyncstop.backends._transport.connections import Body, Pool, proxy_for, read_up_to
 from asyncstop.backends._transport.requests import HttpCall, SharedPrompt, describe_request
 from asyncstop.backends._transport.timeouts import Activity, Watch
@@ -158,8 +158,9 @@ class OpenAICompatible(OpenAIBackend):
                         for chunk in chunks:
                             yield chunk
                         seconds = watch.tokens_arrived()
-                        if pool.users > call.crowd and may_wait(seconds, len(data)):
-                            _hold(response, decoder, watch, pool)
+                        is_crowded = pool.users > call.crowd and not decoder.finished
+                        if is_crowded and may_wait(seconds, len(data)):
+                            watch.since += _hold(response, pool, seconds)
                     if decoder.finished and not finished:
                         finished = True
                         watch.allow(min(USAGE_TIMEOUT, self._idle_timeout))
@@ -265,10 +266,9 @@ class OpenAICompatible(OpenAIBackend):
         return self._unreachable(reason)
 
 
-def _hold(
-    response: aiohttp.ClientResponse, decoder: WireDecoder[Any], watch: Watch, pool: Pool
-) -> None:
+def _hold(response: aiohttp.ClientResponse, pool: Pool, seconds: float) -> float:
+    """Have a stream's next tokens wait in its socket, and say for how long at most."""
     # Once the body is complete, its connection may be another request's.
-    if not decoder.finished and response.connection and response.connection.transport:
-        pool.rounds.hold(response.connection.transport)
-        watch.since += ROUND
+    if response.connection and response.connection.transport:
+        return pool.rounds.hold(response.connection.transport, seconds)
+    return 0.0
