@@ -22,6 +22,8 @@ _TEXT_NAMES = _words(
 )
 # Each of these is as often a value: a plan may be "pro", and an entity's text "Marie Curie".
 _TEXT_OR_VALUE_NAMES = _words("content context plan subject text")
+_QUERY_NAMES = _words("input phrase term text topic")  # In a tool that searches.
+_SUFFIXES = _words("content html input phrase str string term text")  # As in `query_string`.
 _PHRASE_NAMES = _words(
     "caption content context goal input objective phrase request subject task term text title topic"
 )
@@ -57,24 +59,33 @@ _PHRASE, _SENTENCE, _PARAGRAPH = 2, 4, 12
 
 def is_free_text(value: str | None, field: str, tool: str | None) -> bool:
     """Whether `value` is free text in this field of a call to `tool`, or else of a JSON reply."""
-    name = "".join(_WORDS_OF_A_NAME.findall(field)[-1:]).lower()
-    names = {name, name.removesuffix("s")}
+    names = _names(field)
     start = (value or "")[:_LOOKED_AT].strip()
     if names & _VALUE_NAMES or _IDENTIFIER.fullmatch(start):
         return False
     if _SQL.match(start) or _CODE.match(start):
         return False
-    if names & _TEXT_NAMES or (name == "subject" and _SENDS.search(tool or "")):
+    searches = _SEARCHES.search(tool or "")
+    if names & _TEXT_NAMES or (searches and names & _QUERY_NAMES):
+        return True
+    if "subject" in names and _SENDS.search(tool or ""):
         return True
     words = _WORD.findall(start)
     if names & _TEXT_OR_VALUE_NAMES and not 0 < len(words) < _SENTENCE:
         return True
     if is_reply(tool):  # Any phrase here may be the very answer.
         return len(words) >= _PARAGRAPH
-    least = _PHRASE if names & _PHRASE_NAMES or _SEARCHES.search(tool or "") else _SENTENCE
+    least = _PHRASE if searches or names & _PHRASE_NAMES else _SENTENCE
     # A proper name, a date or a sum has few plain words.
     plain = sum(word[0].isalpha() and not word[0].isupper() for word in words)
     return len(words) >= least and 2 * plain >= len(words)
+
+
+def _names(field: str) -> set[str]:
+    """The word of a field's name that says what it holds, and its singular."""
+    *_, before, last = "", "", *map(str.lower, _WORDS_OF_A_NAME.findall(field))
+    name = before if before in _TEXT_NAMES and last.removesuffix("s") in _SUFFIXES else last
+    return {name, name.removesuffix("s")}
 
 
 def is_reply(tool: str | None) -> bool:

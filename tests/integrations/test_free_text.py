@@ -36,6 +36,9 @@ def defined(name, **properties):
     [
         ("search", "query", "weather", "best laptops of 2026"),
         ("lookup", "searchQuery", "Oslo Weather", "Rome Weather"),
+        ("find", "query_string", "Oslo Weather", "rain"),
+        ("find", "searchTerms", "Oslo Weather", "rain"),
+        ("web_search", "topic", "Oslo Weather", "rain"),
         ("find", "q", "东京天气", "东京明天的天气预报"),
         ("find", "queries", ["cat food"], ["dog food", "bones"]),
         ("find", "query", "select the best wine from Italy", "update on the war"),
