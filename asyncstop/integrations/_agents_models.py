@@ -11,7 +11,14 @@ from openai.types.responses import Response
 
 from asyncstop.errors import TraceError
 from asyncstop.integrations._agents_watching import Watcher
-from asyncstop.integrations._requests import Counts, Ending, Request, responses_reason, scored
+from asyncstop.integrations._requests import (
+    Counts,
+    Ending,
+    Request,
+    keys_of,
+    responses_reason,
+    scored,
+)
 from asyncstop.sources import Chunk, TraceRequest
 
 # Tools that the runner executes itself, or that only look up other tools.
@@ -63,6 +70,7 @@ class Call:
             settings=vars(self.model_settings),
             prompt=[self.system_instructions, self.input],
             effects=effects,
+            secrets=keys_of(self.model),
             tools=tools,
             structured=output is not None and not output.is_plain_text() and output.json_schema(),
             always=bool(tools) and self.model_settings.tool_choice not in (None, "auto", "none"),

@@ -71,6 +71,7 @@ class Request:
         settings: The sampling settings, by their usual names.
         prompt: The prompt's strings, in any nesting of lists and dicts, to estimate its size.
         effects: The names of whatever acts inside the request, and so would act for every trace.
+        secrets: What an error must not quote, should the server echo it.
         tools: As for `Turn`; so are `structured` and `always`.
         native_errors: The framework's own error for each of ours that a trace raised.
     """
@@ -80,6 +81,7 @@ class Request:
     settings: Mapping[str, Any] = field(default_factory=dict)
     prompt: Any = None
     effects: Sequence[str] = ()
+    secrets: Sequence[str] = field(default=(), repr=False)
     tools: Sequence[Mapping[str, Any]] = ()
     structured: Mapping[str, Any] | Literal[False] = False
     always: bool = False
@@ -145,18 +147,18 @@ class Sender:
                         yield chunk
                 return
             except Exception as error:
-                if (fault := self._fault(error)) is None:
+                if (fault := self._fault(error, request.secrets)) is None:
                     raise
                 if started or not offer.withdraw(fault):
                     request.native_errors[fault] = error
                     raise fault from None
 
-    def _fault(self, error: Exception) -> AsyncstopError | None:
+    def _fault(self, error: Exception, secrets: Sequence[str]) -> AsyncstopError | None:
         """What a backend would raise in place of the framework's `error`, if anything."""
         # The SDKs of OpenAI, Anthropic and Groq each have a class of this name.
         kinds = {kind.__name__ for each in (error, error.__cause__) for kind in type(each).__mro__}
         if "APIConnectionError" not in kinds:
-            return sdk_error(error)
+            return sdk_error(error, secrets)
         message = f"Cannot reach the model's server: {type(error).__name__}"
         is_passing = self._has_answered or "APITimeoutError" in kinds
         return TransientError(message) if is_passing else Unreachable(message)
@@ -201,6 +203,12 @@ def whole_runs(request: Request) -> DescribedSource:
 def responses_reason(status: Any, output_tokens: int, limit: Any) -> Any:
     """Why a reply ended. On the Responses API, most servers call one at its limit completed."""
     return "length" if status == "completed" and limit and output_tokens >= limit else status
+
+
+def keys_of(model: object) -> list[str]:
+    """The API key of a framework's model, from the provider's client that it holds."""
+    clients = (getattr(model, name, None) for name in ("client", "_client", "root_async_client"))
+    return [key for client in clients if isinstance(key := getattr(client, "api_key", None), str)]
 
 
 def require_hooks(owner: object, *names: str) -> None:

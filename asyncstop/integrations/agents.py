@@ -17,6 +17,7 @@ from asyncstop.integrations._requests import (
     PerTrace,
     Request,
     Sender,
+    keys_of,
     output_text,
     refuse_shared,
     responses_reason,
@@ -166,8 +167,10 @@ def run_source(
 
     overrides = getattr(options.get("run_config"), "model_settings", None)
     settings = vars(agent.model_settings.resolve(overrides))
-    request = Request(sample=sample, model=name_of(agent.model), settings=settings, prompt=input)
-    return whole_runs(request)
+    name, keys = name_of(agent.model), keys_of(agent.model)
+    return whole_runs(
+        Request(sample=sample, model=name, settings=settings, prompt=input, secrets=keys)
+    )
 
 
 def _usage(result: Result) -> ResponseUsage:

@@ -41,6 +41,7 @@ from asyncstop.integrations._requests import (
     PerTrace,
     Request,
     Sender,
+    keys_of,
     output_text,
     refuse_shared,
     require_hooks,
@@ -202,7 +203,9 @@ def run_source(
     ):
         settings |= layer if isinstance(layer, dict) else {}
     name = model if isinstance(model, str) else getattr(model, "model_name", None)
-    return whole_runs(Request(sample=sample, model=name, settings=settings, prompt=prompt))
+    return whole_runs(
+        Request(sample=sample, model=name, settings=settings, prompt=prompt, secrets=keys_of(model))
+    )
 
 
 def _request(
@@ -245,6 +248,7 @@ def _request(
         sample=sample,
         model=model.model_name,
         settings=merged,
+        secrets=keys_of(model),
         prompt=[getattr(part, "content", None) for message in messages for part in message.parts],
         effects=[tool.kind for tool in parameters.native_tools if tool.kind not in _HARMLESS],
         tools=[

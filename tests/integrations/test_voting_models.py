@@ -111,6 +111,19 @@ async def test_errors_are_the_frameworks_own(serve, status, requests):
     assert (caught.value.status_code, len(server.requests)) == (status, requests)
 
 
+async def test_a_key_that_the_server_echoes_is_not_kept(serve, caplog):
+    """A failed trace's error goes to the log, and for pydantic-ai into the history."""
+
+    def echo(received):
+        return Reply(f"Failed for {received.headers['Authorization'].split()[1]}", status=500)
+
+    _, app = await serve(lambda received: "Hello!" if received.index else echo(received))
+    app.client.api_key = "a-very-secret-one"
+    outcome = await app.run(retries=0)
+    assert "Failed for" in caplog.text
+    assert "very-secret" not in caplog.text + outcome.history
+
+
 async def test_streams_that_never_finish_are_an_error(serve):
     """Their text is not returned as if it were whole."""
     _, app = await serve(Reply("Hello", fault="unfinished"))
