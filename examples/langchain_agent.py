@@ -28,7 +28,7 @@ def file_ticket(queue: Literal["billing", "bugs", "sales"], note: str) -> str:
 
 async def main(base_url: str, name: str) -> None:
     key = os.getenv("API_KEY", "-")
-    model = ChatOpenAI(model=name, base_url=base_url, api_key=key, temperature=0.7)
+    model = ChatOpenAI(model=name, base_url=base_url, api_key=key)
     # The queue has to agree. The note is free text, so the most typical one is used.
     agent = create_agent(VotingModel(model, max_traces=12), [file_ticket])
     async with model.root_async_client:

@@ -32,7 +32,6 @@ async def main(base_url: str, name: str) -> None:
             VotingModel(model, max_traces=12),  # The one line that makes it vote.
             instructions=FinalAnswer.instruction,
             tools=[stock],
-            model_settings={"temperature": 0.7},
         )
         result = await agent.run("We sell 12 kettles a day. For how many days will our stock last?")
     print(f"reply: {result.output!r}")
