@@ -13,7 +13,7 @@ from tests.benchmarks.client_cost import vote
 from tests.benchmarks.firehose import firehose, order
 
 VOTE = 50
-TOKENS = 45
+TOKENS = 20
 
 
 async def measure(url, streams):
