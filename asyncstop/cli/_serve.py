@@ -119,9 +119,10 @@ async def _serve(gateway: Gateway, models: Mapping[str, Configured]) -> None:
                 click.echo(f"Loading {model.upstream_name} ...", err=True)
             await stack.enter_async_context(model.backend)
         await stack.enter_async_context(gateway)
-        # Most of a request's objects die by their counts, so look for cycles less often.
+        # Most of a request's objects die by their counts, so look for young cycles less often. Old
+        # ones are what long votes leave, and must not wait any longer than by default.
         gc.freeze()
-        gc.set_threshold(20_000)
+        gc.set_threshold(20_000, 1, 1)
         task = asyncio.current_task()
         assert task is not None
         # The first signal ends the wait below, and a second the drain that follows it.

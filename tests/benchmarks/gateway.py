@@ -178,7 +178,7 @@ async def memory(checkout, clients):
     print(f"{clients} of 15 MB: {idle:.0f} MB idle, {peak:.0f} at the peak; {dict(statuses)}")
 
 
-async def crowd(seconds, clients=200):
+async def crowd(checkout, seconds, clients=200):
     """Clients ask again and again, half of them streaming. Every third leaves in mid-request."""
     dice = random.Random(0)
     closed, left, done, sizes = {}, {}, Counter(), []
@@ -210,7 +210,8 @@ async def crowd(seconds, clients=200):
             left[name] = time.monotonic()
             done["left early" if leaves else "answered"] += 1
 
-    async with LoopbackServer(model=model) as server, gateway(server.url) as (http, url, process):
+    async with LoopbackServer(model=model) as server, gateway(server.url, checkout) as running:
+        http, url, process = running
         idle = megabytes(process)
         end = time.monotonic() + seconds
         async with asyncio.TaskGroup() as tasks:
@@ -243,7 +244,8 @@ async def main(parts, seconds, against):
         elif part in COSTS:
             await cost(checkouts, COSTS[part])
         elif part == "crowd":
-            await crowd(seconds)
+            for checkout in checkouts:
+                await crowd(checkout, seconds)
         else:
             await {"latency": latency, "upstream": upstream}[part]()
 
