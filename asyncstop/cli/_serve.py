@@ -18,11 +18,6 @@ from asyncstop.gateway import Gateway
 from asyncstop.gateway.config import Configured, configure, load_config
 from asyncstop.strategies import Endpoint, Rules
 
-if sys.platform == "win32":
-    from asyncio import new_event_loop
-else:
-    from uvloop import new_event_loop
-
 _OPEN_FILES = 65_536
 _OF_THE_GATEWAY = ("host", "port", "max_body", "max_memory", "heartbeat", "drain")
 
@@ -106,8 +101,9 @@ def serve(config: str | None, endpoint: Endpoint, rules: Rules, **flags: Any) ->
     )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     _allow_many_sockets()
-    with suppress(asyncio.CancelledError), asyncio.Runner(loop_factory=new_event_loop) as runner:
-        runner.run(_serve(gateway, models))
+    # Not on uvloop: it accepts one connection a pass, so under load new clients wait for seconds.
+    with suppress(asyncio.CancelledError):
+        asyncio.run(_serve(gateway, models))
 
 
 async def _serve(gateway: Gateway, models: Mapping[str, Configured]) -> None:
