@@ -15,6 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from asyncstop.backends._embedded.backend import DEFAULT_MODEL, Embedded
+from asyncstop.backends._embedded.packing import has_bfloat16_units
 from asyncstop.sources import TraceRequest
 
 SAMPLES = 16
@@ -76,11 +77,12 @@ def with_embedded(llm, messages):
 
 def loaded_sides(name):
     tokenizer = AutoTokenizer.from_pretrained(name)
-    for dtype in ("float32", "bfloat16"):
+    both = has_bfloat16_units()  # Without them, float32 is the default and the faster.
+    for dtype in ("float32", "bfloat16")[: 1 + both]:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         model.generate(**tokenizer("Warm up", return_tensors="pt"), max_new_tokens=2)
         yield f"generate, {dtype}", partial(with_generate, model, tokenizer)
-    for dtype in ("float32", None):
+    for dtype in (None, "float32")[: 1 + both]:
         llm = Embedded(name, device="cpu", dtype=dtype)
         asyncio.run(llm.__aenter__())
         yield f"Embedded, {dtype or 'default'}", partial(with_embedded, llm)

@@ -1,8 +1,9 @@
-"""Accuracy and confidences of the embedded model's default precision, against float32.
+"""Accuracy and confidences of the embedded model's mixed precision, against float32.
 
 Run as ``python -m tests.benchmarks.embedded_precision POOL``, for the questions and gold answers of
 a recorded pool. Both precisions answer each greedily, and confidences are compared on the tokens
-up to where their replies part.
+up to where their replies part. On a CPU with no bfloat16 units, mixed precision is imitated by
+rounding what goes into and comes out of each linear layer.
 """
 
 import argparse
@@ -12,19 +13,34 @@ import json
 from itertools import takewhile
 from statistics import correlation, fmean
 
+import torch
+from transformers import AutoModelForCausalLM
+
 from asyncstop._confidence import token_confidence
 from asyncstop.answers import Number, same_answer
 from asyncstop.backends._embedded.backend import DEFAULT_MODEL, Embedded
+from asyncstop.backends._embedded.packing import has_bfloat16_units
 from asyncstop.sources import TraceRequest
 from tests.benchmarks.embedded import MAX_TOKENS, few_shot
 
 
-async def replies(model, dtype, questions):
+def in_mixed_precision(name):
+    if has_bfloat16_units():
+        return Embedded(name, device="cpu")
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16").float()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear) and layer is not model.get_output_embeddings():
+            layer.register_forward_pre_hook(lambda _, given: given[0].bfloat16().float())
+            layer.register_forward_hook(lambda _, given, product: product.bfloat16().float())
+    return Embedded(model, tokenizer=name)
+
+
+async def replies(llm, questions):
     async def read(question):
         source = llm.chat(few_shot(question), temperature=0, max_tokens=MAX_TOKENS)
         return [chunk async for chunk in source(TraceRequest(0, 0, top_logprobs=20))]
 
-    async with Embedded(model, device="cpu", dtype=dtype) as llm:
+    async with llm:
         return await asyncio.gather(*map(read, questions))
 
 
@@ -41,10 +57,11 @@ async def main(pool, model):
     with gzip.open(pool) as lines:
         rows = [json.loads(line) for line in lines]
     questions = [row["question"] for row in rows]
-    exact, default = [await replies(model, dtype, questions) for dtype in ("float32", None)]
+    exact = await replies(Embedded(model, device="cpu", dtype="float32"), questions)
+    mixed = await replies(in_mixed_precision(model), questions)
 
     marks, pairs, same = [], [], 0
-    for row, *both in zip(rows, exact, default, strict=True):
+    for row, *both in zip(rows, exact, mixed, strict=True):
         marks.append(tuple([await is_right(chunks, str(row["gold"])) for chunks in both]))
         shared = list(
             takewhile(lambda pair: pair[0].text == pair[1].text, zip(*both, strict=False))
@@ -52,7 +69,7 @@ async def main(pool, model):
         pairs += [tuple(map(confidence, pair)) for pair in shared]
         same += len(shared) == len(both[0])
     right = [sum(column) for column in zip(*marks, strict=True)]
-    print(f"{len(rows)} questions: float32 gets {right[0]} right, the default {right[1]}")
+    print(f"{len(rows)} questions: float32 gets {right[0]} right, mixed {right[1]}")
     print(f"{same} replies are the same; {sum(a != b for a, b in marks)} differ in being right")
     print(
         f"{len(pairs)} tokens: mean confidence {fmean(a for a, _ in pairs):.2f}, "
