@@ -73,8 +73,8 @@ def test_order_is_part_of_the_answer_where_it_may_matter():
 
 
 def test_each_item_of_an_unordered_list_gets_a_vote():
-    """No two of these lists are the same."""
-    samples = [{"tags": ["b", f"stray {n}", "a"]} for n in range(40)]
+    """A stray item is voted out."""
+    samples = [{"tags": ["b", *[f"stray {n}"] * (n % 3 == 0), "a"]} for n in range(40)]
     result = vote(samples, PerField(unordered=["tags"]))
     assert (result.answer, result.decided) == ({"tags": ["b", "a"]}, True)
 
@@ -103,3 +103,50 @@ def test_free_text_does_not_spend_the_budget(stop, text):
     assert [name for name, field in result.fields.items() if not field.decided] == ["why"]
     assert "did not settle: why" in result.detail
     assert len(result.traces) <= 7
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("name", ["thing {}", "the same thing"])
+def test_rows_that_are_much_alike_are_not_taken_for_one_another(seed, name):
+    """Each sample leaves out another row."""
+    dice = random.Random(seed)
+    rows = [{"item": name.format(n), "count": 1, "unit": "each", "price": n} for n in range(12)]
+    samples = [rows[:at] + rows[at + 1 :] for at in dice.choices(range(12), k=40)]
+    assert sorted(vote(samples).answer, key=lambda row: row["price"]) == rows
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda n: {"owed": {f"person {n}": n}},
+        lambda n: {"a": 1, "b": 2, f"field {n}": 3},
+        lambda n: {"lines": [*LINES[:2], {"item": f"smudge {n}", "count": 9 + n, "price": n}]},
+    ],
+)
+def test_what_is_voted_out_for_want_of_agreement_is_no_decision(sample):
+    result = vote([sample(n) for n in range(40)])
+    assert (result.decided, bool(result.detail)) == (False, True)
+
+
+def test_an_address_that_starts_badly_still_settles():
+    streets = ["Stret", "Stree", *["Street"] * 38]
+    result = vote([{"address": f"12 Baker {street} London"} for street in streets])
+    assert (result.answer, result.decided) == ({"address": "12 Baker Street London"}, True)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "same"),
+    [
+        ("Coca-Cola", "coca cola", True),
+        ("SW1A 1AA", "SW1A1AA", True),
+        ("INV-2041", "inv 2041", True),
+        ("6' pipe", '6" pipe', False),
+        ("10\u00b2 m", "102 m", False),
+        ("at -5", "at 5", False),
+        ("3-4", "34", False),
+        ("1 2", "12", False),
+    ],
+)
+def test_what_normalising_joins(first, second, same):
+    how = PerField(normalise=["x"])
+    assert (how.key({"x": first}) == how.key({"x": second})) == same

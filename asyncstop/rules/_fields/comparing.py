@@ -10,7 +10,10 @@ from typing import Any
 
 from asyncstop._values import freeze, kind, members
 
-_STRAY_MARKS = re.compile(r"""[.,](?!\d)|["'`\u2018-\u201f!?;]""")
+# Spaces and punctuation, except where they are part of a number, as in -1.5, 3-4 or 6".
+_STRAY_MARKS = re.compile(
+    r"""[.,-](?!\d)|(?<=[^\W\d])-|(?<!\d)["'`\u2018-\u201f]|[!?;]|(?<!\d)\s|\s(?!\d)"""
+)
 
 
 class Mark(Enum):
@@ -97,7 +100,7 @@ def loosely(value: Any) -> Any:
     """Text without its case, its spacing, or punctuation outside a number."""
     if not isinstance(value, str):
         return value
-    return " ".join(_STRAY_MARKS.sub("", unicodedata.normalize("NFKC", value)).casefold().split())
+    return _STRAY_MARKS.sub("", " ".join(unicodedata.normalize("NFC", value).casefold().split()))
 
 
 def _names(value: Any, name: str) -> Iterator[str]:

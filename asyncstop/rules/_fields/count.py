@@ -56,6 +56,8 @@ class FieldCount(Count):
         if self.stop and (names := [n for n, field in merger.fields.items() if not field.decided]):
             more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
             notes.append(f"these fields did not settle: {', '.join(names[:_MOST_NAMED])}{more}")
+        elif self.stop and not root.is_settled:
+            notes.append("the samples did not agree on all the rows or fields")
         result = Result(
             answer=answer,
             decided=root.is_settled,

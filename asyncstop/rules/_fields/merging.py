@@ -52,13 +52,14 @@ def winner_of(field: Field, judge: Callable[[Tally], tuple[Hashable, bool]]) -> 
     """The winners from `field` down. `judge` gives a tally's, and whether that is decided."""
     key, decided = judge(field.tally)
     parts = {label: winner_of(part, judge) for label, part in field.parts(key).items()}
-    loose = field.is_free_text
-    if key is Mark.TABLE:
-        loose = field.is_mostly_unmatched(
-            sum(row.key is not Mark.MISSING for row in parts.values())
-        )
-    merges = not loose and (key is Mark.TABLE or isinstance(key, Object))
-    return Winner(field, key, decided and not loose, parts, merges, loose)
+    if key is not Mark.TABLE and not isinstance(key, Object):
+        loose = field.is_free_text
+        return Winner(field, key, decided and not loose, parts, False, loose)
+    # If the traces agree that there is a further row, but not on what it holds, it is voted out.
+    kept = sum(part.key is not Mark.MISSING for part in parts.values())
+    usual = field.usual_size(key)
+    loose = 3 * kept < 2 * usual
+    return Winner(field, key, decided and kept >= usual, parts, not loose, loose)
 
 
 class Merger:

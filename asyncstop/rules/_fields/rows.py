@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence, Set
+from math import fsum
 from statistics import median
 from typing import TypeAlias
 
@@ -53,15 +54,16 @@ class Rows:
     def _likeness(self, cells: Set[Cell], row: int) -> float:
         """Higher for more shared values, rarer ones, and ones that the row has had more often.
 
-        It is 0 unless they share half their values, or a text that no other row has had.
+        It is 0 unless they share a text that no other row has had, or most of what tells rows
+        apart. In doubt they stay apart: a misread row is then outvoted, but a merged one is lost.
         """
         had = self._cells[row]
+        rarity = {cell: 1 / len(self._holders.get(cell, [row])) for cell in cells}
         shared = [cell for cell in cells if cell in had]
         named = any(isinstance(key, str) and self._holders[f, key] == [row] for f, key in shared)
-        if 2 * len(shared) < len(cells) and not named:
+        if 2 * fsum(map(rarity.__getitem__, shared)) <= fsum(rarity.values()) and not named:
             return 0.0
-        # Sorted, since sets come in another order in each process, and sums round by their order.
-        return sum(sorted(had[cell] * (1 + 1 / len(self._holders[cell])) for cell in shared))
+        return fsum(had[cell] * (1 + rarity[cell]) for cell in shared)
 
     def _put(self, cells: Set[Cell], position: int, row: int | None) -> int:
         if row is None:

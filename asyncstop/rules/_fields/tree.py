@@ -29,6 +29,7 @@ class Field:
         self._parts: dict[Hashable, dict[Hashable, Field]] = {}  # By this field's key, then label.
         self._rows: Rows | None = None
         self._lost: list[bool] = []
+        self._sizes: dict[Hashable, list[int]] = {}
 
     def add(self, ballot: Ballot | None, value: Any = Mark.MISSING, *, lost: bool = False) -> None:
         """Count a trace that has `value` here."""
@@ -38,6 +39,7 @@ class Field:
                 self._parts[key][label] = self._new_part(key, label)
         self.tally.add(ballot and ballot.recast(key, value), lost=lost)
         self._lost.append(lost)
+        self._sizes.setdefault(key, []).append(len(parts))
         for shape, fields in self._parts.items():
             for label, field in fields.items():
                 voter = ballot if shape == key else None
@@ -61,19 +63,18 @@ class Field:
     def is_free_text(self) -> bool:
         """Whether it is text that hardly ever comes out the same, so that voting is no use.
 
-        A name may have a few spellings and still settle, so short text gets more chances.
+        An address may be misread a few times and still settle, so short text gets more chances.
         """
         ballots, lead = self.tally.ballots, self.tally.margin[0]
         if not ballots or 3 * lead > len(ballots):
             return False
         return _is_text(value := self.tally.firsts[self.tally.top_two[0]].answer) and (
-            len(ballots) >= 6 or len(str(value).split()) >= 4
+            len(ballots) >= 6 or len(str(value).split()) >= 8
         )
 
-    def is_mostly_unmatched(self, kept: int) -> bool:
-        """Whether a table of `kept` rows would leave out much of what a usual sample lists."""
-        lengths = [len(b.answer) for b in self.tally.ballots if b.key is Mark.TABLE]
-        return 3 * kept < 2 * median_low(lengths)
+    def usual_size(self, key: Hashable) -> int:
+        """How many rows, or fields, the traces that voted for `key` usually have."""
+        return median_low(self._sizes[key])
 
     def _split(self, value: Any) -> tuple[Hashable, dict[Hashable, Any]]:
         """What `value` votes for here, and its parts by label."""
