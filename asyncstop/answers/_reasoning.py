@@ -4,7 +4,7 @@ import re
 from itertools import takewhile
 
 _TAGS = ("think", "thinking", "thought", "reasoning", "scratchpad", "seed:think", "mm:think")
-_BLOCKS = [
+REASONING_MARKS = [
     *((f"<{name}>", f"</{name}>") for tag in _TAGS for name in (tag, tag.upper(), tag.title())),
     ("[THINK]", "[/THINK]"),
     ("◁think▷", "◁/think▷"),
@@ -32,7 +32,7 @@ def strip_reasoning(text: str) -> str:
         text = text.rpartition("assistantfinal")[2]
     if not _ANY_TAG.search(text):
         return text.strip()
-    for opener, closer in _BLOCKS:
+    for opener, closer in REASONING_MARKS:
         if opener in text or closer in text:
             *closed, last = text.split(closer)
             blocks = takewhile(lambda block: opener in block, reversed(closed))  # noqa: B023

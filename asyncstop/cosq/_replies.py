@@ -8,10 +8,11 @@ import re
 from abc import ABC, abstractmethod
 from fractions import Fraction
 
-from asyncstop.answers.replies import closing_words, is_refusal
+from asyncstop.answers.replies import REASONING_MARKS, closing_words, is_refusal
 from asyncstop.cosq._scores import read_score
 
-_THINKING = re.compile(r"(</?think(?:ing)?>)")
+_OPENERS, _CLOSERS = zip(*REASONING_MARKS, strict=True)
+_THINKING = re.compile(f"({'|'.join(map(re.escape, _OPENERS + _CLOSERS))})")
 _EMPHASIS = " *_`"
 _BULLET = re.compile(r"(?:[-*+\u2013] |• ?|(?:#+ |\*\*)?\(?\d{1,3}[.)](?:\*\*)? )")
 _TAG = re.compile(
@@ -72,10 +73,10 @@ class Reader(ABC):
         piece, self._open = "".join([*self._open, end]), []
         for place, part in enumerate(_THINKING.split(piece)):
             if place % 2:
-                if part[1] == "/" and self._thinking is None:
+                if part in _CLOSERS and self._thinking is None:
                     self.done, self.began_in_reasoning = False, True
                     self._restart()
-                self._thinking = part[1] != "/"
+                self._thinking = part in _OPENERS
             elif not (self._thinking or self.done) and (words := part.split()):
                 if self.began_in_format is None:
                     self.began_in_format = bool(self._FORMAT.match(" ".join(words)))

@@ -71,6 +71,8 @@ def test_unreadable_scores(text):
         "### Claim\nIt is red.\n\n### Confidence\n85",
         "Sure!\n```\nConfidence score: 85\nClaim: It is red.\n```",
         "<think>\nClaim: It is blue.\nConfidence: 99\n</think>Claim: It is red.\nConfidence: 85",
+        "[THINK]\nClaim: It is blue.\nConfidence: 99\n[/THINK]Claim: It is red.\nConfidence: 85",
+        "Claim: It is blue.\nConfidence: 99\n</seed:think>Claim: It is red.\nConfidence: 85",
         "Claim: It is red.\nConfidence: 85\nClaim: It is blue.\nConfidence: 100",
     ],
 )
