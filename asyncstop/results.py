@@ -50,7 +50,7 @@ class Reason(StrEnum):
     COPIES = "copies"
     """The replies are copies of one another, so their agreement means nothing."""
     SETTLED = "settled"
-    """The stop rule does not hold, but the remaining traces could not change the answer."""
+    """The remaining traces could not change the answer, but it is not surely a decision."""
     EXHAUSTED = "exhausted"
     """Every trace in the budget was read."""
     HOPELESS = "hopeless"

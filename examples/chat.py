@@ -24,7 +24,7 @@ from asyncstop.records import as_data
 
 async def vote(llm, page):
     question = await page.receive_text()
-    source = llm.chat(f"{question}\n\n{FinalAnswer.instruction}", temperature=0.7)
+    source = llm.chat(f"{question}\n\n{FinalAnswer.instruction}")
 
     async def listen():
         await page.receive()  # The button or a closed tab: either way, close the model's streams.

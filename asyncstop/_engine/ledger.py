@@ -4,7 +4,7 @@ A trace's life, for every policy:
 
 1. `Ledger.add` records it, and `Ledger.send` has the port open a call for it and any siblings.
 2. The port passes on each chunk (`receive`), and reports when the stream is shut (`closed`).
-   A sibling that the call did not answer is left unsent, for the policy to send again or not.
+   A sibling that the call did not finish is left unsent, for the policy to send again or not.
 3. The policy calls `end` with its final status. Once every trace of a call has ended, the port
    closes the stream, and `closed` follows later; chunks that arrive meanwhile are ignored.
 
@@ -130,6 +130,10 @@ class Ledger:
         call.closed = True
         self._open_calls -= 1
         asked = call.traces
+        if error is not None:  # One fault costs one vote. The other broken traces can be redone.
+            broken = [t for t in asked if t.status is Status.RUNNING and not t.finish_reason]
+            for trace in broken[1:]:
+                trace.start_over()
         call.traces = [trace for trace in asked if trace.answered] or asked[:1]
         for trace in asked:
             if trace not in call.traces:

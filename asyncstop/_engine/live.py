@@ -41,6 +41,7 @@ class LiveTrace:
     Attributes:
         call: What brings it; None until it is sent, and again if that call did not answer it.
         status: Running until the policy, or the end of the run, ends it.
+        earlier_tokens: Those of its `tokens` that came from calls which broke.
         outcome: How its stream ended by itself. A policy may still be judging it.
     """
 
@@ -60,6 +61,7 @@ class LiveTrace:
     reasoning_bytes: bytearray = field(default_factory=bytearray)
     tokens: int = 0
     tokens_estimated: bool = False
+    earlier_tokens: int = 0
     finish_reason: str | None = None
     payload: Any = None
     cached: bool = False
@@ -86,7 +88,8 @@ class LiveTrace:
         """
         self.answered = True
         if chunk.output_tokens is not None:
-            tokens, self.tokens_estimated = chunk.output_tokens - self.tokens, False
+            tokens = self.earlier_tokens + chunk.output_tokens - self.tokens
+            self.tokens_estimated = False
         elif (tokens := chunk.count()) and not (chunk.top_logprobs or chunk.confidences):
             self.tokens_estimated = True
         self.tokens += tokens
@@ -105,6 +108,12 @@ class LiveTrace:
             limits = f"{MAX_TRACE_BYTES:,} bytes or {MAX_TRACE_TOKENS:,} tokens"
             self.error = TraceError(f"the trace passed the limit of {limits}")
         return tokens
+
+    def start_over(self) -> None:
+        """Forget a broken reply, but not its cost. One whose confidence was measured must stand."""
+        if self.meter is None:
+            self.answered, self.payload, self.earlier_tokens = False, None, self.tokens
+            self.text_bytes, self.reasoning_bytes = bytearray(), bytearray()
 
     def close(self, error: Exception | None) -> None:
         """Set the `outcome`, now that the stream has ended or `error` has broken it."""

@@ -18,7 +18,7 @@ def conclude(
     result: Result, read: Sequence[Trace], settings: VoteSettings, extractor: object
 ) -> Result:
     """`result` as the user gets it, given the traces that were `read`."""
-    notes = [result.detail, _WHY.get(result.reason, "")]
+    notes = [result.detail or _WHY.get(result.reason, "")]
     if winner := result.winner:
         scores = [t.scores.lowest for t in read if t.scores and t.voted and t.key == winner.key]
         result = replace(result, confidence=sum(scores) / len(scores) if scores else None)

@@ -20,10 +20,12 @@ CAUSE = (
 _LEAST_WORDS = 55
 _SAMPLE = 8000  # Characters, which is plenty to tell.
 _FENCED = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
-_THINK_TAG = re.compile(r"</?think(?:ing)?>")
-_STRUCTURED = re.compile(r'\s*(?:\{\s*"|\[\s*["\[{\d]|<[\w?!])')
+_TAG = re.compile(r"</?[\w:|]+>")
+_MOST_TAGS = 8  # A few mark the parts of a reply. More make it a document.
+_STRUCTURED = re.compile(r'\s*(?:\{\s*"|\[\s*(?:["\[{]|-?[\d.]+\s*,)|<[?!]|<\w+ \w+=)')
+_PROGRAM = re.compile(r"(?m)^\s*(?:def |class |import |from \S+ import |function )")
 _CODE = re.compile(
-    r'^(?:\s{2}|\t|#|//|--|/\*|"""|<)|[;{}(\[]\s*$|\bSELECT\b.*\bFROM\b|\b(?:WHERE|JOIN|VALUES)\b'
+    r'^(?:#|//|--|/\*|"""|<)|[;{}(\[]\s*$|\bSELECT\b.*\bFROM\b|\b(?:WHERE|JOIN|VALUES)\b'
 )
 # A word, or a character of a script that has no spaces, where two make about a word.
 _WORD = re.compile(
@@ -34,24 +36,26 @@ _PLAIN_WORD = re.compile(r"\W*[^\W_]+(?:\W[^\W_]+)?\W*")
 
 @dataclass(frozen=True, slots=True)
 class Copies:
-    """Whether the whole replies so far are all the same prose.
+    """Whether each model has so far only repeated one piece of prose.
 
     Attributes:
-        count: How many there are; None once one differs, or is not prose.
+        count: 1 more than the number of repeats; None once a model varies, or writes no prose.
+        originals: The replies that were not repeats.
     """
 
     count: int | None = 0
-    first: LiveTrace | None = None
+    originals: tuple[LiveTrace, ...] = ()
 
     def after(self, trace: LiveTrace) -> "Copies":
         """The same, with one more trace, which is passed over if it was cut off."""
         if self.count is None or not trace.is_whole or trace.status is Status.DROPPED:
             return self
-        if self.first is None:
-            words = _prose_words(trace.reasoning_bytes) + _prose_words(trace.text_bytes)
-            return Copies(1, trace) if words >= _LEAST_WORDS else Copies(None)
-        same = _written(trace) == _written(self.first)
-        return Copies(self.count + 1, self.first) if same else Copies(None)
+        if any(_written(trace) == _written(each) for each in self.originals):
+            return Copies(self.count + 1, self.originals)
+        varies = any(each.source is trace.source for each in self.originals)
+        if varies or sum(map(_prose_words, _written(trace))) < _LEAST_WORDS:
+            return Copies(None)
+        return Copies(self.count or 1, (*self.originals, trace))
 
 
 def _written(trace: LiveTrace) -> tuple[bytearray, bytearray]:
@@ -60,11 +64,13 @@ def _written(trace: LiveTrace) -> tuple[bytearray, bytearray]:
 
 def _prose_words(written: bytearray) -> int:
     """About how many of its words are in running prose."""
-    text = _THINK_TAG.sub("", written[:_SAMPLE].decode(errors="ignore"))
-    if len(text) < _LEAST_WORDS or _STRUCTURED.match(text):
+    text, tags = _TAG.subn("", written[:_SAMPLE].decode(errors="ignore"))
+    if len(text) < _LEAST_WORDS or tags > _MOST_TAGS or _STRUCTURED.match(text):
+        return 0
+    if _PROGRAM.search(text := _FENCED.sub("", text)):
         return 0
     total = 0
-    for line in _FENCED.sub("", text).splitlines():
+    for line in map(str.strip, text.splitlines()):
         words = _WORD.findall(line)
         plain = sum(1 for word in words if _PLAIN_WORD.fullmatch(word))
         if len(words) > 3 and 2 * plain > len(words) and not _CODE.search(line):

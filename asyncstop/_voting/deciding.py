@@ -12,7 +12,7 @@ from asyncstop._voting.outlook import GIVE_UP_AFTER, Endings, Outlook, look_ahea
 from asyncstop._voting.samples import Sample
 from asyncstop._voting.settings import VoteSettings
 from asyncstop.results import Reason, Result, Status
-from asyncstop.rules import Ballot
+from asyncstop.rules import Abstain, Ballot, DiminishingReturns
 from asyncstop.rules.counting import Count
 from asyncstop.rules.prospects import DROPPED, LOST, PENDING, Column
 
@@ -22,6 +22,7 @@ class Decider:
 
     Args:
         warmup: How many leading places wait for DeepConf's warm-up.
+        models: How many models take turns.
 
     Attributes:
         places: The sample in each place; None for one that is pending.
@@ -30,15 +31,19 @@ class Decider:
         has_hope: Whether one of the first samples was readable, or dropped.
     """
 
-    def __init__(self, settings: VoteSettings, groups: Groups, warmup: int) -> None:
+    def __init__(self, settings: VoteSettings, groups: Groups, warmup: int, models: int) -> None:
         self.count = settings.count()
         self.copies = copies.Copies()
         self.places: list[Sample | None] = []
         self.placed = 0
         self.first_fault = settings.max_traces
         self.has_hope = settings.stop is None
-        self._settings, self._groups, self._warmup = settings, groups, warmup
-        self._first_stop = warmup if settings.prune and settings.prune.strict else 1
+        self._settings, self._groups = settings, groups
+        # The default rule could otherwise decide before some model of an ensemble had its say.
+        unheard = models > 3 and isinstance(settings.stop, DiminishingReturns)
+        one_round = min(models, settings.max_traces) if unheard else 0
+        self._opening = max(warmup, one_round)
+        self._first_stop = max(warmup if settings.prune and settings.prune.strict else 1, one_round)
         self._blank_starts = 0
 
     @property
@@ -57,9 +62,9 @@ class Decider:
         return any(sample and not sample.trace.error for sample in self.places[:GIVE_UP_AFTER])
 
     @property
-    def is_warming_up(self) -> bool:
-        """Whether ballots still wait for DeepConf's threshold."""
-        return self.counted < self._warmup
+    def is_opening(self) -> bool:
+        """Whether the count is yet to pass DeepConf's warm-up, or an ensemble's first round."""
+        return self.counted < self._opening
 
     def place(self, sample: Sample) -> None:
         """Take in a sample that has come through the pipeline."""
@@ -114,14 +119,12 @@ class Decider:
 
     def result(self, reason: Reason) -> tuple[Result, Ballot | None]:
         """The result of the count, less its traces, and the ballot that stands for it."""
-        if reason is Reason.SETTLED:
-            reason = self.count.verdict() or reason
         result, winner = self.count.result(reason)
         if (self.copies.count or 0) > 1:
             reason = reason if reason.cuts_short else Reason.COPIES
             result = replace(result, reason=reason, decided=False, detail=copies.CAUSE)
-        elif reason is Reason.DECIDED and not result.decided:
-            result = replace(result, reason=Reason.LOST)
+        elif reason is Reason.SETTLED or (reason is Reason.DECIDED and not result.decided):
+            result = replace(result, reason=self._why_undecided(reason), decided=False)
         return result, winner
 
     def recount(self) -> Count:
@@ -140,18 +143,31 @@ class Decider:
     def outlook(self, column: Column, launched: int) -> Outlook:
         """What the pending samples can still change."""
         settings, budget = self._settings, self._settings.max_traces
-        if self.is_warming_up:
-            return Outlook(self._warmup, budget)
+        if self.is_opening:
+            return Outlook(self._opening, budget)
         if settings.races or not (settings.stop or settings.abstain):
             return Outlook(budget, budget)
-        endings = Endings(
+        return look_ahead(column, self._endings(settings.abstain), launched)
+
+    def settled_reason(self) -> Reason:
+        """Why a vote ends whose winner is certain. No pending trace may put a decision in doubt."""
+        certain = look_ahead(self.column(), self._endings(Abstain()), 0).settled
+        return Reason.DECIDED if certain else Reason.SETTLED
+
+    def _why_undecided(self, reason: Reason) -> Reason:
+        tally, verdict = self.count.tally, self.count.verdict()
+        if verdict is Reason.DECIDED and tally.lost > tally.counts[tally.leader]:
+            return Reason.LOST
+        return Reason.FUTILE if reason is Reason.DECIDED or verdict is Reason.FUTILE else reason
+
+    def _endings(self, abstain: Abstain | None) -> Endings:
+        return Endings(
             self.count.guide,
-            settings.abstain,
+            abstain,
             self.count.is_predictable,
             may_be_empty=not self.has_hope,
             copies_until=self._copies_until(),
         )
-        return look_ahead(column, endings, launched)
 
     def _add(self, count: Count, sample: Sample | None) -> None:
         ballot = sample.ballot if sample else None

@@ -73,7 +73,7 @@ class Scheduler:
         wanted = needed = outlook.needed
         if settings.schedule == "eager" or settings.races:
             wanted = settings.max_traces
-        elif stop and not decider.is_warming_up and self._spares_pay():
+        elif stop and not decider.is_opening and self._spares_pay():
             wanted = likely_read(column, stop)
             if decider.starts_badly:
                 wanted = min(wanted, GIVE_UP_AFTER)

@@ -21,7 +21,7 @@ from asyncstop.rules import (
 )
 from asyncstop.rules.counting import Count, Method
 from asyncstop.rules.prospects import Column
-from asyncstop.rules.stopping import Stop, as_stop
+from asyncstop.rules.stopping import AtLeast, Stop, as_stop
 from asyncstop.rules.tally import DEFAULT_BUDGET, tally_for
 from asyncstop.sources import Source, describe
 
@@ -105,7 +105,10 @@ class VoteSettings:
 
     @cached_property
     def stop_rule(self) -> Stop | None:
-        """`stop`, with the methods of a `Stop`."""
+        """`stop`, with the methods of a `Stop`. The default waits for abstention's least votes."""
+        least = self.abstain.min_votes if self.abstain else 1
+        if isinstance(self.stop, DiminishingReturns) and least > 1:
+            return self.stop & AtLeast(least)
         return None if self.stop is None else as_stop(self.stop)
 
     @cached_property

@@ -87,7 +87,7 @@ class Voting:
         self._groups = Groups(settings, self._extractor, reader.values)
         self._announcer = Announcer(ledger, settings, self._groups)
         warmup = sum(pruner.warmup for pruner in pruners if pruner.holds_warmup)
-        self._decider = Decider(settings, self._groups, warmup)
+        self._decider = Decider(settings, self._groups, warmup, len(models))
         self._pipeline = Pipeline(
             ledger,
             settings,
@@ -171,7 +171,7 @@ class Voting:
     def _act_on_outlook(self) -> bool:
         outlook, targets = self._planner.plan()
         if self._is_settled(outlook):
-            return self._wind_down(Reason.SETTLED, outlook.horizon)
+            return self._wind_down(self._decider.settled_reason(), outlook.horizon)
         if outlook.hopeless and self._decider.has_a_reply:  # Or it may have to raise instead.
             return self._wind_down(Reason.HOPELESS, outlook.horizon)
         if fault := self._decider.fault_before(outlook.needed):

@@ -51,7 +51,9 @@ class Best(Method):
             _checks.within("good_enough", self.good_enough, "(-inf, inf)")
 
     def count(self, stop: Stop | None, budget: int) -> Count:
-        return _BestCount(_Ranking(budget=budget), stop)
+        if stop and self.good_enough is not None and not isinstance(stop, _GoodEnough):
+            stop = _GoodEnough(self.good_enough) | stop
+        return _BestCount(_Ranking(budget=budget), stop, self.good_enough)
 
     def stop_in_place_of(self, default: Stop) -> Stop | None:
         return None if self.good_enough is None else _GoodEnough(self.good_enough)
@@ -136,15 +138,24 @@ class _GoodEnough(Stop):
 class _BestCount(Count):
     is_predictable = False
 
+    def __init__(self, tally: Tally, stop: Stop | None, good_enough: float | None) -> None:
+        super().__init__(tally, stop)
+        self._good_enough = good_enough
+
     def result(self, reason: Reason) -> tuple[Result, Ballot | None]:
         tally, best = self.tally, self.tally.leader
         if best is None:
             return super().result(reason)
         as_good = sum(n for key, n in tally.counts.items() if _score_of(key) == _score_of(best))
+        detail = ""
+        if self._good_enough is None:
+            _, decided = self.winner_of(tally, reason)
+        elif not (decided := _score_of(best) >= self._good_enough):  # However many were lost.
+            detail = f"no answer scored {self._good_enough:g}; the best got {_score_of(best):g}"
         result = Result(
             answer=tally.firsts[best].answer,
-            # The score vouches for the winner, however many other traces were lost.
-            decided=not reason.cuts_short and self.verdict() is Reason.DECIDED,
+            decided=decided and not reason.cuts_short,
+            detail=detail,
             agreement=as_good / (len(tally.ballots) + tally.lost),
             reason=reason,
             tally=tally.candidates(best),

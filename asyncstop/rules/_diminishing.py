@@ -42,9 +42,9 @@ class _Votes:
 
     @cached_property
     def are_clear(self) -> bool:
-        """Whether the lead passes a tie's standard deviation, with third answers counted twice."""
+        """Whether the lead passes the standard deviation that this many votes would give a tie."""
         margin = self.lead - self.rival
-        return margin > 0 and margin**2 > self.lead + self.rival + 2 * self.others
+        return margin > 0 and margin**2 > self.lead + self.rival + self.others
 
     @cached_property
     def decide(self) -> bool:
@@ -71,6 +71,8 @@ class DiminishingReturns(Stop):
     so do 20 traces of which no two agree. A `max_traces` above 40 makes it more careful: a
     unanimous vote takes 5 traces at 100, and 11 at 512.
     """
+
+    counts_heads = True
 
     def __call__(self, tally: Tally, /) -> bool:
         return _votes(*tally.margin, len(tally.slots), tally.budget).decide

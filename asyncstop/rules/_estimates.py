@@ -87,7 +87,8 @@ class Mean(_Estimate):
     """Answers with the mean of numbers, such as a judge's scores, once it is known well enough.
 
     `Result.interval` is Student's interval for the mean that endless samples would give. It allows
-    for more spread than has been seen, so even scores that are all equal take eight samples.
+    for more spread than has been seen, so even scores that are all equal take eight samples, or
+    more if `within` is small beside the step between ratings.
 
     Attributes:
         within: Stop once the interval reaches no farther than this from the estimate.
@@ -181,6 +182,8 @@ class _EstimateCount(Count):
         closest = min(numbers.ballots, key=lambda ballot: abs(_number(ballot) - estimate))
         near = sum(abs(value - estimate) <= self._vote.within for value in values)
         stopped = not reason.cuts_short and self.verdict() is Reason.DECIDED
+        if self.stop and self.stop.counts_heads:  # A few equal marks say little of the estimate.
+            stopped = stopped and _Known(self._vote)(numbers)
         result = Result(
             answer=float(f"{estimate:.15g}"),  # Without the running mean's rounding.
             decided=stopped and len(values) >= numbers.lost,

@@ -68,7 +68,8 @@ class Count:
         if self.stop is None or reason.cuts_short or not self.stop(tally):
             return tally.leader, False
         key = self.stop.winner(tally)
-        return key, tally.counts[key] >= tally.lost
+        outvoted = self.stop.counts_heads and tally.counts[key] < tally.margin[0]
+        return key, tally.counts[key] >= tally.lost and not outvoted
 
 
 class Method(ABC):

@@ -49,6 +49,11 @@ class Stop(ABC):
         """Whether this rule launches every trace at once and counts them as they finish."""
         return False
 
+    @property
+    def counts_heads(self) -> bool:
+        """Whether all that it says, when it holds, is that the commonest key is well ahead."""
+        return False
+
     def gives_up(self, tally: Tally) -> bool:
         """Whether to stop undecided, although the rule does not hold on `tally`."""
         return False
@@ -115,6 +120,8 @@ def first_stop(column: Column, setbacks: int, stops: Callable[[Prospect, int, in
 class Margin(Counting):
     """A rule on counts alone that a vote for the leader never hurts and no other vote helps."""
 
+    counts_heads = True
+
     @abstractmethod
     def holds(self, lead: int, rival: int, others: int) -> bool:
         """Whether to stop, given the votes for the leader, the runner-up and all the rest."""
@@ -133,6 +140,28 @@ class Margin(Counting):
 
     def roughly(self, lead: int, rival: int, others: int) -> bool:
         return self.holds(lead, rival, others)
+
+
+@final
+@dataclass(frozen=True)
+class AtLeast(Counting):
+    """Holds once this many votes are cast. Join it to another rule with ``&``."""
+
+    votes: int
+    counts_heads = True
+
+    def __call__(self, tally: Tally, /) -> bool:
+        return self.roughly(*tally.margin)
+
+    def could_pick(self, prospect: Prospect) -> set[Hashable]:
+        enough = self.roughly(prospect.lead + prospect.pending, prospect.rival, prospect.others)
+        return prospect.winners if enough else set()
+
+    def must_hold(self, prospect: Prospect) -> bool:
+        return self.roughly(prospect.lead, prospect.rival, prospect.others)
+
+    def roughly(self, lead: int, rival: int, others: int) -> bool:
+        return lead + rival + others >= self.votes
 
 
 def as_stop(rule: StopRule) -> Stop:
@@ -166,6 +195,10 @@ class _Pair(Stop):
     @property
     def scorers(self) -> tuple[Callable[[Ballot], Any], ...]:
         return self.first.scorers + self.second.scorers
+
+    @property
+    def counts_heads(self) -> bool:
+        return self.first.counts_heads and self.second.counts_heads
 
     def could_give_up(self, prospect: Prospect) -> set[Hashable]:
         return self.first.could_give_up(prospect) | self.second.could_give_up(prospect)
@@ -212,6 +245,9 @@ class _Both(_Pair):
 
     def must_hold(self, prospect: Prospect) -> bool:
         return self.first.must_hold(prospect) and self.second.must_hold(prospect)
+
+    def must_stop(self, prospect: Prospect) -> bool:
+        return self.first.must_stop(prospect) and self.second.must_stop(prospect)
 
     def forecast(self, column: Column, setbacks: int) -> int:
         return max(rule.forecast(column, setbacks) for rule in (self.first, self.second))

@@ -50,12 +50,16 @@ def diminishing(budget):
         first, second = top_two(slots)
         rest = len(slots) - slots.count(None) - first - second
         enough = 30 * (first - second) >= 90 - 2 * len(slots) - rest
-        clear = (first - second) ** 2 > first + second + 2 * rest
+        clear = (first - second) ** 2 > first + second + rest
         if clear and (enough or len(slots) == budget):
             return True
         return (enough or (first == 1 and len(slots) >= 20)) and "futile"
 
     return holds
+
+
+def with_votes(least, holds):
+    return lambda slots: len(slots) - slots.count(None) >= least and holds(slots)
 
 
 def esc(size):
@@ -131,6 +135,8 @@ def read(samples, holds, *, prune=None, abstain=None, weighted=False):
     mass = [(weights[i], a) for i, a in enumerate(slots) if a is not None]
     share = sum(w for w, a in mass if a == answer) / sum(w for w, _ in mass)
     decided = verdict and verdict != "futile" and slots.count(answer) >= lost
+    if verdict and not isinstance(verdict, tuple) and slots.count(answer) < top_two(slots)[0]:
+        decided = False  # The rule spoke for the commonest answer, and the weights for another.
     if abstain and (
         (abstain.undecided and holds and not decided)
         or copies > 1

@@ -141,6 +141,8 @@ def test_answer_is_the_references(samples, timing, pruned, abstaining, data):
     rule, holds = data.draw(rules(len(samples)))
     prune = data.draw(st.sampled_from(PRUNES)) if pruned else None
     abstain = data.draw(st.sampled_from(ABSTAINS)) if abstaining else None
+    if abstain and isinstance(rule, DiminishingReturns):
+        holds = reference.with_votes(abstain.min_votes, holds)
     weighted = pruned and data.draw(st.booleans())
     source = source_of(samples)
     run = Controller(
@@ -160,7 +162,19 @@ def test_answer_is_the_references(samples, timing, pruned, abstaining, data):
     assert source.open == []
     assert source.most_open <= (timing["concurrency"] or len(samples))
     if timing["schedule"] == "frugal" and not weighted:
-        assert len(source.requests) <= read
+        assert len(source.requests) <= max(read, prune.warmup if prune else 0)
+
+
+@settings(max_examples=500)
+@given(questions(), timing, st.data())
+def test_timing_never_makes_a_decision(samples, timing, data):
+    """A run that ends ahead of its stragglers is decided only if the reference would be."""
+    rule, holds = data.draw(rules(len(samples)))
+    if holds and reference.read(samples, holds, abstain=Abstain())[1]:
+        run = Controller(
+            source_of(samples), stop=rule, extract=str, max_traces=len(samples), **timing
+        )
+        assert not run_virtual(run.run()).decided
 
 
 @settings(max_examples=300)

@@ -156,3 +156,20 @@ async def test_other_tasks_run_while_thousands_of_traces_are_cancelled():
         result = await run.result()
     assert (result.answer, len(closed)) == ("1", 1000)
     assert len(seen) > 5
+
+
+def test_a_shared_request_that_breaks_costs_one_vote():
+    """Its other traces are asked for again, and the tokens that they had are still counted."""
+
+    async def open_(request):
+        for choice in range(request.n):
+            yield Chunk("half" if request.index == 0 else "a", choice=choice, tokens=2)
+        if request.index == 0:
+            raise OSError("reset")
+        for choice in range(request.n):
+            yield Chunk(choice=choice, output_tokens=3, finish_reason="stop")
+
+    info = SourceInfo(prompt_tokens=2000, max_tokens=5, profile=Profile(max_n=128))
+    result = run(DescribedSource(open_, info))
+    assert (result.answer, result.decided, result.lost) == ("a", True, 1)
+    assert [trace.tokens for trace in result.traces[:3]] == [2, 5, 5]

@@ -8,15 +8,19 @@ import anyio
 import pytest
 
 from asyncstop import (
+    Abstain,
     AdaptiveConsistency,
     AllTracesFailed,
+    Best,
     Cascade,
     Chunk,
     Controller,
     DeepConf,
     Ensemble,
+    Mean,
     SetupError,
     Unreachable,
+    presets,
     rejudge,
 )
 from asyncstop.answers import JSON
@@ -232,3 +236,61 @@ def test_models_can_be_weighted():
     vote = Weighted(lambda ballot: {"small": 1, "large": 3}[ballot.model])
     assert run(both, vote=vote, stop=None).answer == "2"
     assert rejudge(run(both, stop=None), vote=vote).answer == "2"
+
+
+@pytest.mark.parametrize("slow", range(8))
+def test_a_straggler_does_not_turn_a_close_vote_into_a_decision(slow):
+    answers = "121212121"
+    scripts = [Script(f"Answer: {a}", seconds=1 + 99 * (n == slow)) for n, a in enumerate(answers)]
+    assert not run(scripts, schedule="eager", max_traces=9).decided
+
+
+def test_scattered_errors_leave_a_clear_lead_decided():
+    assert run([f"Answer: {answer}" for answer in "2341111" + "1" * 33], abstain=True).answer == "1"
+
+
+def test_the_heaviest_answer_is_not_decided_by_anothers_votes():
+    vote = Weighted(lambda ballot: 9 if ballot.index == 0 else 1)
+    result = run(["Answer: 2", *["Answer: 1"] * 39], vote=vote)
+    assert (result.answer, result.decided, result.reason) == ("2", False, "futile")
+
+
+def test_every_model_of_an_ensemble_has_a_say():
+    members = [*(Scripted(["Answer: 1"]) for _ in range(4)), Scripted(["Answer: 2"])]
+    result = run(Ensemble(*members), schedule="frugal")
+    assert [(line.answer, line.votes) for line in result.tally] == [("1", 4), ("2", 1)]
+
+
+def test_the_default_rule_waits_for_the_votes_that_abstention_asks_for():
+    result = run(["Answer: 1"], abstain=Abstain(min_votes=6), schedule="frugal")
+    assert (result.answer, len(result.traces)) == ("1", 6)
+
+
+@pytest.mark.parametrize("vote", [Best(float, good_enough=1), Mean(0.5)])
+def test_equal_replies_do_not_vouch_for_a_score(vote):
+    """A rule that counts heads may end the run, but cannot decide it."""
+    assert run(["Answer: 0"], vote=vote, abstain=True, **presets.small_budget()).abstained
+
+
+def test_a_good_enough_answer_wins_under_any_stop_rule():
+    scripts = ["Answer: 0", "Answer: 1", *["Answer: 0"] * 38]
+    result = run(scripts, vote=Best(float, good_enough=1), stop=AdaptiveConsistency(), abstain=True)
+    assert (result.answer, result.decided) == ("1", True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"<reasoning>{PROSE}</reasoning><answer>1</answer>",
+        f"<analysis>{PROSE}</analysis>\nAnswer: 1",
+        f"Steps:\n  - {PROSE}\nAnswer: 1",
+        f"[1] {PROSE}\nAnswer: 1",
+    ],
+)
+def test_copies_in_any_dress(text):
+    assert run([text]).reason == "copies"
+
+
+def test_each_model_of_an_ensemble_may_be_repeating_itself():
+    members = [Scripted([f"{opening} {PROSE}\nAnswer: 1"]) for opening in ("So.", "Well.")]
+    assert run(Ensemble(*members)).reason == "copies"
