@@ -112,7 +112,7 @@ def test_rows_that_are_much_alike_are_not_taken_for_one_another(seed, name):
     dice = random.Random(seed)
     rows = [{"item": name.format(n), "count": 1, "unit": "each", "price": n} for n in range(12)]
     samples = [rows[:at] + rows[at + 1 :] for at in dice.choices(range(12), k=40)]
-    assert sorted(vote(samples).answer, key=lambda row: row["price"]) == rows
+    assert vote(samples).answer == rows
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence, Set
 from math import fsum
-from statistics import median
+from statistics import fmean
 from typing import TypeAlias
 
 Cell: TypeAlias = tuple[str, Hashable]
@@ -19,13 +19,14 @@ class Rows:
 
     def __init__(self) -> None:
         self._cells: list[Counter[Cell]] = []
-        self._positions: list[list[int]] = []
+        self._positions: list[dict[int, int]] = []  # For each row, by sample.
+        self._samples = 0
         self._holders: defaultdict[Cell, list[int]] = defaultdict(list)
 
     def align(self, items: Sequence[Set[Cell]]) -> list[int]:
         """The row of each item. The likest pairs go first, and an item like no row starts one."""
         pairs = [
-            (-likeness, abs(self._positions[row][-1] - position), position, row)
+            (-likeness, abs(self._last_position(row) - position), position, row)
             for position, cells in enumerate(items)
             for row in self._candidates(cells, position)
             if (likeness := self._likeness(cells, row))
@@ -36,11 +37,28 @@ class Rows:
             if position not in found and row not in taken:
                 found[position] = row
                 taken.add(row)
+        self._samples += 1
         return [self._put(cells, at, found.get(at)) for at, cells in enumerate(items)]
 
-    def position(self, row: int) -> float:
-        """Where the row usually stands."""
-        return median(self._positions[row])
+    def in_order(self) -> list[int]:
+        """The rows, each before those that most samples put after it."""
+        order = sorted(
+            range(len(self._cells)), key=lambda row: fmean(self._positions[row].values())
+        )
+        # Rows that some samples lack shift the positions of others, so neighbours are checked.
+        for place in range(1, len(order)):
+            while place and self._precedes(order[place], order[place - 1]):
+                order[place - 1], order[place] = order[place], order[place - 1]
+                place -= 1
+        return order
+
+    def _precedes(self, row: int, other: int) -> bool:
+        ours, theirs = self._positions[row], self._positions[other]
+        both = ours.keys() & theirs.keys()
+        return 2 * sum(ours[sample] < theirs[sample] for sample in both) > len(both)
+
+    def _last_position(self, row: int) -> int:
+        return next(reversed(self._positions[row].values()))
 
     def _candidates(self, cells: Set[Cell], position: int) -> set[int]:
         holders = [self._holders.get(cell, []) for cell in cells]
@@ -69,10 +87,10 @@ class Rows:
         if row is None:
             row = len(self._cells)
             self._cells.append(Counter())
-            self._positions.append([])
+            self._positions.append({})
         for cell in cells:
             if cell not in self._cells[row]:
                 self._holders[cell].append(row)
         self._cells[row].update(cells)
-        self._positions[row].append(position)
+        self._positions[row][self._samples] = position
         return row

@@ -49,8 +49,7 @@ class Field:
         """The fields or rows that this has if `key` wins it. Rows are in their usual order."""
         parts = self._parts.get(key, {})
         if key is Mark.TABLE and self._rows:
-            order = sorted(range(len(parts)), key=self._rows.position)
-            return {row: parts[row] for row in order}
+            return {row: parts[row] for row in self._rows.in_order()}
         return parts
 
     def in_play(self) -> Iterator["Field"]:
