@@ -102,6 +102,7 @@ async def test_the_three_apis(llama_server):
     """Seeds repeat, usage and logprobs arrive, and closed keep-alive sockets do no harm."""
     async with OpenAICompatible(llama_server, model="m") as llm:
         chat = llm.chat("Tell a story.", max_tokens=6, temperature=1.0)
+        await read(chat)  # A prompt's logits differ a little once it is read from the cache.
         replies = [await read(chat, seed=seed % 10, top_logprobs=20) for seed in range(20)]
         assert [text(reply) for reply in replies[:10]] == [text(reply) for reply in replies[10:]]
         assert len({text(reply) for reply in replies}) > 1
