@@ -8,7 +8,7 @@ import asyncio
 import resource
 import time
 
-from asyncstop.backends import OpenAICompatible
+from asyncstop.backends import Limits, OpenAICompatible
 from tests.benchmarks.client_cost import vote
 from tests.benchmarks.firehose import firehose, order
 
@@ -17,7 +17,7 @@ TOKENS = 20
 
 
 async def measure(url, streams):
-    async with OpenAICompatible(url, model="m") as llm:
+    async with OpenAICompatible(url, model="m", limits=Limits(concurrency=streams)) as llm:
         prompt = order(tokens=TOKENS, interval=1.0, streams=streams)
         start = time.process_time()
         tokens = await asyncio.gather(*(vote(llm, VOTE, prompt) for _ in range(streams // VOTE)))
