@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -128,7 +128,7 @@ def _table(rows: Replay) -> str:
         "Coverage": lambda row: _interval(row.coverage, ".1%"),
         "Risk": lambda row: _interval(row.risk, ".1%"),
     }
-    columns = {
+    columns: dict[str, Callable[[Comparison], str]] = {
         **(accuracy if rows[0].accuracy else {}),
         "Tokens": lambda row: _interval(row.tokens, ".1%"),
         "A run": lambda row: f"{row.output_tokens:,.0f}",

@@ -61,13 +61,13 @@ class Player:
         if "extract" in arguments:
             raise ValueError("all policies vote on the same answers: give extract to replay itself")
         Controller(_unused, **arguments)  # This checks them.
-        given = dict(arguments)
+        given: dict[str, Any] = {"seed": 0, **arguments}
         self._deadline = given.pop("deadline", None)
         self._token_budget = given.pop("token_budget", None)
         given.pop("token_events", None)
         if isinstance(given.get("abstain"), bool):
             given["abstain"] = Abstain() if given["abstain"] else None
-        self._settings = VoteSettings(**{"seed": 0} | given, extract=self._read)
+        self._settings = VoteSettings(**given, extract=self._read)
         self._portal = portal
         self._traces: Sequence[ScoredTrace] = ()
         self.budget = self._settings.max_traces

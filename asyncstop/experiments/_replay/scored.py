@@ -137,7 +137,8 @@ class Samples:
         self.sizes: list[tuple[str, int]] = []
         self.missing = 0
         for file in self.files:
-            golds, ids = [], set()
+            golds: list[Any] = []
+            ids = set()
             for question in self._questions(file):
                 golds += gold_answers(question.gold)
                 ids.add(question.id)

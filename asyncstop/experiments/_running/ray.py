@@ -151,7 +151,8 @@ class _WorkerActor:
                 answered.set_exception(error)
 
         self._post.send_nowait(BatchItem(work))
-        await asyncio.wait([answered, self._serving], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [answered, self._serving]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self._serving.done():
             self._serving.result()  # The backend could not be opened.
         return answered.result()
