@@ -21,7 +21,7 @@ from asyncstop.backends._flow.spend import Spend
 from asyncstop.backends._flow.waiting import Waiter, WaitingRoom
 from asyncstop.sources import Chunk, Prices, Profile, TraceRequest
 
-MOST_REQUESTS = 4096
+MOST_REQUESTS = 10_000
 """The most requests open at once when no `concurrency` is given, if the process may open them."""
 
 _UNSEEN_OUTPUT = 1000  # Tokens that a reply with no limit is priced at, before any has ended.
@@ -46,7 +46,7 @@ class Limits:
 
     Args:
         concurrency: The most traces under way at once; a request for `n` counts as that many. By
-            default, 4,096 requests, or half as many as the process may have files open.
+            default, 10,000 requests, or half as many as the process may have files open.
         requests_per_minute: Retries count. Requests are spread evenly, in bursts of at most a
             second's worth, because providers enforce their limits over less than a minute.
         tokens_per_minute: Prompt and output tokens together.
