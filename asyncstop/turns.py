@@ -120,7 +120,9 @@ def fields_among(
     """
     if not names:
         return []
-    reading = {name: options[name] for name in ("extract", "key", "equal") if name in options}
+    reading = {
+        name: value for name, value in options.items() if name in ("extract", "key", "equal")
+    }
     schemas = _schemas(tools, structured, _settings(reading, structured=structured is not False))
     return [name for name in names if is_field(name, schemas)]
 

@@ -182,7 +182,7 @@ class _Calls(OtherReplies):
 
     def recognise(self, text: str) -> Reading | None:
         parts = self._comparison.of_calls(text)
-        return parts and Reading(text, Exact(parts.key))
+        return None if parts is None else Reading(text, Exact(parts.key))
 
     def unread(self) -> Reading | None:
         # Were free text to cast no vote, one stray call would beat any number of refusals.

@@ -63,7 +63,7 @@ def spelt_number(words: str, writing: Writing | None = None) -> Fraction | None:
         return Fraction(numerals.index(words))
     if len(words) < 3 or words in _scales("en"):
         return None
-    from text_to_num import text2num  # type: ignore[import-untyped]
+    from text_to_num import text2num
 
     # Only the reply's own language, or the English "once" would be the Spanish eleven.
     for code in _SPELT_BY_LIBRARY:

@@ -35,13 +35,14 @@ class Voter:
 
     async def vote(self, request: Request) -> tuple[Trace, Result]:
         """The trace to return, and the result that it came from."""
-        fields = {option: self._fields(option, request) for option in ("ignore", "exact")}
+        options = dict(self._options)
+        options.update({name: self._fields(name, request) for name in ("ignore", "exact")})
         turn = Turn(
             self._sender.source(request),
             tools=request.tools,
             structured=request.structured,
             always=request.always or self._always,
-            **self._options | fields,
+            **options,
         )
         try:
             result = await turn.run()
