@@ -198,7 +198,7 @@ class Voting:
     def _finish(self, reason: Reason, read: int) -> None:
         """End the vote on the first `read` places, of which some may still be pending."""
         decider = self._decider
-        needless = self._groups.uncertain() if reason is Reason.SETTLED else ()
+        needless = self._groups.uncertain() if reason in (Reason.SETTLED, Reason.DECIDED) else ()
         while decider.counted < read:
             self._group_at_once(sample := decider.at(decider.counted))
             ballot = sample and sample.ballot
