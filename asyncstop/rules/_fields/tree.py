@@ -65,7 +65,7 @@ class Field:
         An address may be misread a few times and still settle, so short text gets more chances.
         """
         ballots, lead = self.tally.ballots, self.tally.margin[0]
-        if not ballots or 3 * lead > len(ballots):
+        if len(ballots) < 3 or (lead > 1 and 3 * lead >= len(ballots)):
             return False
         return _is_text(value := self.tally.firsts[self.tally.top_two[0]].answer) and (
             len(ballots) >= 6 or len(str(value).split()) >= 8
