@@ -6,9 +6,12 @@ import pytest
 
 from asyncstop import DeepConf
 from asyncstop.rules import deepconf_online_stop
-from tests.backends.test_embedded_models import tiny, torch, transformers
 
-from asyncstop.integrations.transformers import DropUnconfident  # isort: skip
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from asyncstop.integrations.transformers import DropUnconfident  # noqa: E402
+from tests.backends.test_embedded_models import tiny  # noqa: E402
 
 PAD, END = 0, 7
 PROMPTS = torch.tensor([[PAD, PAD, 3, 4], [5, 6, 8, 9]])
