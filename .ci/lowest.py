@@ -12,6 +12,6 @@ project = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))["pro
 requirements = [each for extra in project["optional-dependencies"].values() for each in extra]
 if "--extras" not in sys.argv:
     requirements += project["dependencies"]
-for requirement in requirements:
+for requirement in sorted(set(requirements)):
     if bound := re.match(r"([\w.-]+)(?:\[.*\])?>=([\d.]+)", requirement):
         print(f"{bound[1]}=={bound[2]}")
