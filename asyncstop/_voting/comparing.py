@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from asyncstop._values import freeze, kind, members
-from asyncstop._voting.free_text import is_free_text, is_reply
+from asyncstop._voting.free_text import is_free_text, is_reply, is_search
 from asyncstop._voting.schemas import Schema
 
 Path: TypeAlias = tuple[str, ...]
@@ -94,7 +94,8 @@ class Comparison:
                 own, name = Parts(), str(call["name"])
                 key = name, self._key(call["arguments"], name, (), own)
                 # Two searches or three is a matter of wording, but two payments or three is not.
-                calls[key] = 1 if own.left_out and not own.has_substance else calls[key] + 1
+                free = [] if own.has_substance else [dotted for dotted, _ in own.left_out]
+                calls[key] = 1 if free and is_search(name, free) else calls[key] + 1
                 parts.left_out += own.left_out
                 parts.names |= own.names
                 parts.has_substance |= own.has_substance or not is_reply(name)

@@ -72,6 +72,16 @@ def test_free_text_need_not_agree(tool, field, one, other):
         ("query", "mutation { delete(id: 5) }", "mutation { delete(id: 7) }"),
         ("query", "MATCH (n:User) DELETE n", "MATCH (n:Order) DELETE n"),
         ("body", '{"amount": 50}', '{"amount": 500}'),
+        ("query", "-- tidy up\nDELETE FROM users WHERE id=1", "-- tidy up\nDELETE FROM users"),
+        ("query", "TRUNCATE TABLE orders", "TRUNCATE TABLE users"),
+        ("query", "with t as (select 1) select * from t", "with t as (select 2) select * from t"),
+        ("query", "select price * 2 from t", "select price * 3 from t"),
+        ("query", "print(sqrt(2) * 17)", "print(sqrt(3) * 17)"),
+        ("content", "max_connections = 10\nlog = on", "max_connections = 99\nlog = on"),
+        ("refund", "5 dollars and 50 cents", "6 dollars and 50 cents"),
+        ("targets", "ord_01, ord_02, ord_03, ord_04", "ord_01, ord_02, ord_03, ord_05"),
+        ("when", "next week on the 5th at noon", "next week on the 6th at noon"),
+        ("reply", "yes", "no"),
         ("plan", "basic", "Pro Annual"),
         ("subject", "maths", "physics"),
         ("text", "Ann Lee", "Bo Chan"),
@@ -99,7 +109,8 @@ def test_what_a_schema_says_counts():
 
 def test_only_searches_may_differ_in_number():
     """A second payment is another action, whatever its note."""
-    for arguments, expected in [({"query": "cats"}, 1), ({"amount": 5, "note": "rent"}, 2)]:
+    cases = [({"query": "cats"}, 1), ({"amount": 5, "note": "rent"}, 2), ({"message": "Hi"}, 2)]
+    for arguments, expected in cases:
         once, twice = (canonical_tool_calls([("do", arguments)] * n) for n in (1, 2))
         assert tallies(once, twice) == expected
 
