@@ -1,6 +1,7 @@
 """`Batch`: any number of runs, started as their backends have room."""
 
 import operator
+import re
 from collections import Counter, deque
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager
@@ -31,7 +32,8 @@ SAME_REFUSALS = 8
 """If the server refuses this many first runs in the same words, a setting is at fault."""
 
 _BAD_REQUEST = (400, 413, 422)
-_SPEND_CAP = 402
+_SPEND_CAP, _FORBIDDEN = 402, 403
+_ABOUT_CONTENT = re.compile("moderation|flagged|content|safety", re.IGNORECASE)
 
 
 class Runnable(Protocol[T_co]):
@@ -227,7 +229,8 @@ class Batch(anyio.AsyncContextManagerMixin, Generic[T]):
     def _concerns_every_run(self, index: int, error: SetupError) -> bool:
         if isinstance(error, LimitExceeded):
             return False
-        if isinstance(error, LogprobsError) or error.status not in _BAD_REQUEST:
+        flagged = error.status == _FORBIDDEN and _ABOUT_CONTENT.search(str(error))
+        if isinstance(error, LogprobsError) or not (flagged or error.status in _BAD_REQUEST):
             return True
         if index < SAME_REFUSALS:
             self._first_refusals[str(error)] += 1

@@ -129,3 +129,30 @@ async def test_a_client_serves_one_run_sync_after_another():
             assert not [trace for trace in result.traces if trace.error]
         await server.until(lambda: not server.connections)
         await client.close()
+
+
+@pytest.mark.parametrize("sdk", ["openai", "anthropic"])
+async def test_the_sdks_stream_helpers(sdk):
+    """They add events of their own, which repeat the text."""
+    package = pytest.importorskip(sdk)
+    async with LoopbackServer("It is 391") as server:
+        if sdk == "openai":
+            client = package.AsyncOpenAI(base_url=server.url, api_key="none")
+            helper = client.chat.completions.stream
+        else:
+            client = package.AsyncAnthropic(base_url=server.url.removesuffix("/v1"), api_key="none")
+            helper = client.messages.stream
+        async with client:
+            source = as_source(lambda: helper(model="m", messages=HELLO, max_tokens=99))
+            assert text(await read(source)) == "It is 391"
+
+
+async def test_a_reply_of_none_only_loses_its_vote():
+    source = as_source(lambda request: "Answer: 1" if request.index else None)
+    result = await Controller(source, schedule="frugal").run()
+    assert (result.answer, result.lost) == ("1", 1)
+
+
+async def test_a_lambda_may_use_the_event_loop():
+    source = as_source(lambda: asyncio.get_event_loop().run_in_executor(None, str, "Answer: 1"))
+    assert (await Controller(source).run()).answer == "1"

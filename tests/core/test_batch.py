@@ -212,3 +212,10 @@ def test_on_trio():
     model = limited(lambda: says(1, seconds=0), Limits(concurrency=2))
     results = anyio.run(Batch(Controller(model()) for _ in range(20)).run, backend="trio")
     assert [result.answer for result in results] == ["1"] * 20
+
+
+def test_a_prompt_that_moderation_flags_fails_only_its_own_run():
+    flagged = Script(error=SetupError("Your input was flagged by moderation", status=403))
+    runs = [Controller(Scripted([each])) for each in ("Answer: 1", flagged, "Answer: 2")]
+    first, second, third = run_virtual(Batch(runs).run())
+    assert (first.answer, second.status, third.answer) == ("1", 403, "2")

@@ -62,7 +62,7 @@ class MessagesDecoder(WireDecoder[_MessagesEvent]):
         if event.error or event.type == "error":
             raise self._server_error(event.error)
         reply = self._reply(0)
-        if event.content_block:
+        if event.content_block and event.type != "content_block_stop":  # The SDK repeats it there.
             self._open(reply, event.index, event.content_block)
         elif event.delta:
             self._extend(reply, event.index, event.delta)

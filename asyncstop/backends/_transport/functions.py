@@ -80,7 +80,7 @@ class _Function:
         try:
             reply = await blocking.start()
         except RuntimeError as error:
-            if "no running event loop" not in str(error):
+            if "event loop" not in str(error):
                 raise
             reply = call()
         self._is_async = is_async(reply)
@@ -97,6 +97,9 @@ async def _trace(
             if isinstance(piece, str | Chunk):
                 yield piece
                 continue
+            if piece is None:  # As a message's content is when the model refuses.
+                continue
+            piece = getattr(piece, "chunk", piece)  # OpenAI's stream helper wraps its events.
             event = piece.model_dump(warnings=False) if hasattr(piece, "model_dump") else piece
             decoder = decoder or _decoder_for(event, piece)(tools=tools, n=request.n)
             for chunk in decoder.feed_event(event):
