@@ -58,7 +58,8 @@ def _saving(result: Result, budget: int | None) -> str:
     whole = [t.tokens for t in samples if t.status in (Status.FINISHED, Status.TRUNCATED)]
     if not (budget and any(whole)) or len(whole) >= budget:
         return ""
-    full = fmean(whole) * budget
+    if (full := fmean(whole) * budget) <= result.tokens:  # The cancelled ones were the long ones.
+        return ""
     return f", about {result.tokens / full:.0%} of what all {budget} would take"
 
 

@@ -234,3 +234,35 @@ def test_published_files(data, name, count, gold):
     questions = load_questions(data / "questions" / name)
     assert (len(questions), questions[0].gold) == (count, gold)
     assert all(question.gold for question in questions)
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "advice"),
+    [
+        ('{"question": "Q?", "answers": ["a", "b"], "correct": 1}', "q.jsonl", "--options answers"),
+        ("question,answer,ground_truth\nQ?,4,5\n", "q.csv", "--gold"),
+        ("question\tanswer\nHalf of 7?\t3,5\n", "q.tsv", "3.5 or 3, 5"),
+        ("question,source_text,answer\nWho?,Ann won the long race.,Ann\n", "q.csv", "--prompt"),
+    ],
+)
+def test_what_could_be_scored_wrongly_is_refused(load, content, name, advice):
+    with pytest.raises(ValueError, match=advice):
+        load(content, name)
+
+
+def test_a_blank_gold_is_not_taken_from_another_column(load):
+    questions = load("question,answer,label\nA?,4,easy\nB?,,hard\n")
+    assert [question.gold for question in questions] == [("4",), ()]
+
+
+def test_a_merged_passage_belongs_to_each_of_its_rows(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    rows = [["Quiz"], ["passage", "question", "answer"], ["Ann beat Bo.", "Who won?", "Ann"]]
+    for row in [*rows, [None, "Who lost?", "Bo"]]:
+        book.active.append(row)
+    book.active.merge_cells("A1:C1")
+    book.active.merge_cells("A3:A4")
+    book.save(tmp_path / "q.xlsx")
+    assert ["Ann beat Bo." in each.text for each in load_questions(tmp_path / "q.xlsx")] == [
+        True
+    ] * 2

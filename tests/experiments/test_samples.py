@@ -274,3 +274,21 @@ def test_published_replies_score_as_their_publisher_did(data, tmp_path):
     with gzip.open(data / "completions/qwen2.5-math_math_cot.jsonl.gz") as lines:
         pool = write(tmp_path / "p", *(json.loads(line) | {"correct": None} for line in lines))
     assert "".join(marks(pool)).count("+") / 800 == pytest.approx(0.91, abs=0.005)
+
+
+@pytest.mark.parametrize("gold", ["B", "b", "(B)", "Rome"])
+def test_a_gold_may_name_its_option_in_any_way(tmp_path, gold):
+    line = {"options": ["Paris", "Rome"], "gold": gold, "traces": ["Answer: B", "Answer: A"]}
+    assert marks(write(tmp_path / "pool.jsonl", line)) == ["+-"]
+
+
+def test_questions_with_no_samples_are_not_passed_over(tmp_path):
+    """They may be the hard ones."""
+    lines = [
+        {"id": "a", "gold": "1", "traces": ["Answer: 1"]},
+        {"id": "b", "gold": "1", "traces": []},
+    ]
+    pool = write(tmp_path / "pool.jsonl", *lines)
+    assert {metrics.failed for metrics in evaluate(pool)} == {1}
+    asked = [Question(id, "Which?", gold=("1",)) for id in "abc"]
+    assert Samples([pool], questions=asked).missing == 1

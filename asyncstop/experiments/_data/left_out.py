@@ -18,7 +18,8 @@ _PART_OF_A_QUESTION = re.compile(
 )
 _ABOUT_THE_ANSWER_OR_THE_ROW = re.compile(
     r"(^|_)(answer|solution|explanation|rationale|reasoning|cot|response|output|target|equation"
-    r"|note|comment|feedback|source|url|title|topic|subject|category|type|tag|license|canary"
+    r"|note|comment|feedback|url|title|topic|subject|category|type|tag|license|canary"
+    r"|source(?!_(text|passage|document|sentence))"
     r"|original|revision|revised|validator|n?ev|difficulty|metadata|id)s?(_|\d|$)"
 )
 _ONE_OF_A_SERIES = re.compile(r"(.*[^_\d])_?([a-e]|\d)")

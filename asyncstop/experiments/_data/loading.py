@@ -82,7 +82,7 @@ def _question(
     row: DataRow, layout: Layout, number: str
 ) -> tuple[Question, Options, tuple[Any, ...]]:
     """A row's question, options and gold as written. A key to the options is not yet read."""
-    gold_column = layout.gold or row.first(names.GOLD)
+    gold_column = layout.gold or _gold_column(row, layout)
     if gold_column and names.plain(gold_column) in map(names.plain, prompt_columns(layout)):
         raise ValueError(
             f"the prompt would show the gold answer, {{{gold_column}}}: name another column with "
@@ -103,3 +103,20 @@ def _question(
         return replace(question, gold=tuple(question.letters[at] for at in right)), options, ()
     gold = gold_answers(cell, plural=names.plain(gold_column or "") in names.SEVERAL)
     return question if options.texts else replace(question, gold=gold), options, gold
+
+
+def _gold_column(row: DataRow, layout: Layout) -> str | None:
+    """By its heading, so that a blank cell leaves a question unlabelled."""
+    column = next((name for name in names.GOLD if name in row.headings), None)
+    key = row.first((*names.INDEX, "correct"))
+    has_options = layout.options is not None or row.first(names.OPTIONS)
+    if column == "answers" and key and not has_options:
+        raise ValueError(
+            f"answers could be right answers, or options for {key} to choose from: pass "
+            f"--gold answers, or --options answers --gold {key}"
+        )
+    truth = row.first(("ground_truth", "expected", "expected_answer"))
+    rivals = [row.unread.get(column), row.unread[truth]] if column == "answer" and truth else []
+    if rivals and gold_answers(rivals[0]) != gold_answers(rivals[1]):
+        raise ValueError(f"answer and {truth} differ: name the right one with --gold")
+    return column

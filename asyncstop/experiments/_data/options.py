@@ -87,6 +87,11 @@ def _texts(cells: Any) -> tuple[str, ...]:
     return texts
 
 
+def unlettered(text: str) -> str:
+    """An option without a letter of its own."""
+    return match[2] if (match := _LETTERED.fullmatch(text)) else text
+
+
 def _marked(marks: Sequence[Any]) -> tuple[int, ...]:
     return tuple(at for at, mark in enumerate(marks) if mark in (1, "1"))
 

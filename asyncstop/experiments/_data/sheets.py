@@ -33,8 +33,11 @@ def csv_rows(text: str, layout: Layout) -> _Rows:
     else:
         skipped, separator = _find_header(text, layout)
     rows = _under_header(_lines(text, skipped, separator), layout, separator)
+    gold_columns = [names.plain(layout.gold)] if layout.gold else names.GOLD
     if separator == ";":
-        _read_decimal_commas(rows, [names.plain(layout.gold)] if layout.gold else names.GOLD)
+        _read_decimal_commas(rows, gold_columns)
+    elif separator == "\t":
+        _refuse_decimal_commas(rows, gold_columns)
     return rows
 
 
@@ -155,6 +158,15 @@ def _read_decimal_commas(rows: _Rows, gold_columns: Sequence[str]) -> None:
                 row[heading] = cell.replace(".", "").replace(",", ".")
 
 
+def _refuse_decimal_commas(rows: _Rows, gold_columns: Sequence[str]) -> None:
+    """Spreadsheets of every language separate with tabs."""
+    for place, row in rows:
+        for heading, cell in row.items():
+            if names.plain(heading) in gold_columns and re.fullmatch(r"-?\d+,\d\d?", cell):
+                ways = f"{cell.replace(',', '.')} or {cell.replace(',', ', ')}"
+                raise ValueError(f"{place}: {cell} could be a decimal or a list; write {ways}")
+
+
 def _sheets(data: bytes) -> dict[str, list[tuple[str, list[str]]]]:
     """The rows that are not empty in each sheet of a workbook."""
     openpyxl = library("openpyxl", extra="data")
@@ -162,8 +174,11 @@ def _sheets(data: bytes) -> dict[str, list[tuple[str, list[str]]]]:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
                 raise ValueError(TOO_LARGE)
+            # openpyxl's quick way of reading does not see merged cells.
+            pages = (name for name in archive.namelist() if name.startswith("xl/worksheets/"))
+            plain = not any(b"<mergeCell " in archive.read(name) for name in pages)
         with warnings.catch_warnings(action="ignore"):  # Of styles and the like, which it drops.
-            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+            book = openpyxl.load_workbook(io.BytesIO(data), read_only=plain, data_only=True)
             with closing(book):
                 return {sheet.title: list(_sheet_lines(sheet)) for sheet in book.worksheets}
     except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
@@ -171,12 +186,25 @@ def _sheets(data: bytes) -> dict[str, list[tuple[str, list[str]]]]:
 
 
 def _sheet_lines(sheet: Any) -> Iterator[tuple[str, list[str]]]:
-    sheet.reset_dimensions()  # Some programs write a wrong size, which would cut rows off.
+    if sheet.parent.read_only:
+        sheet.reset_dimensions()  # Some programs write a wrong size, which would cut rows off.
+    else:
+        _fill_merged_cells(sheet)
     for number, row in enumerate(sheet.iter_rows(), 1):
         if errors := [cell.value for cell in row if cell.data_type == "e"]:
             raise ValueError(f"row {number} of {sheet.title}: a formula gives {errors[0]}")
         if any(cells := [_shown(cell) for cell in row]):
             yield f"row {number}", cells
+
+
+def _fill_merged_cells(sheet: Any) -> None:
+    """A cell that is merged down several rows, as a shared passage is, belongs to each."""
+    for span in list(sheet.merged_cells.ranges):
+        if span.min_col == span.max_col:
+            sheet.unmerge_cells(span.coord)
+            top = sheet.cell(span.min_row, span.min_col)
+            for row in range(span.min_row + 1, span.max_row + 1):
+                sheet.cell(row, span.min_col, top.value).number_format = top.number_format
 
 
 def _shown(cell: Any) -> str:

@@ -71,6 +71,8 @@ def _records(samples: Samples, conditions: Mapping[str, Strategy]) -> Iterator[R
                 for repeat, trace in enumerate(question.traces):
                     alone = Played(None, None if trace.group is None else trace, [trace.tokens], 0)
                     yield _record(question, [trace], alone, id, ONE_SAMPLE, repeat)
+                if not question.traces:
+                    yield _record(question, [], Played(None, None, [], 0), id, ONE_SAMPLE)
             traces = question.shuffled(random.Random(number))
             for name, player in players.items():
                 yield _record(question, traces, player.answer(question, traces), id, name)

@@ -56,6 +56,8 @@ def open_samples(path: Path) -> list[SampleFile]:
     Raises:
         ValueError: There are none, or one is malformed; the message names the file and the line.
     """
+    if path.name == store.POOL and path.with_name(store.MANIFEST).is_file():
+        path = path.parent  # The folder also knows which questions failed.
     if not path.is_dir():
         return [_open(path)]
     if (path / store.MANIFEST).is_file():

@@ -43,9 +43,11 @@ def _lm_eval_choice(doc: Entry, target: str) -> tuple[Sequence[str], str]:
         options = read_options(DataRow(doc), None, None).texts
         letters = ascii_uppercase[: len(options)]
         places = list(map(str, range(len(options))))
+        # Where the options are numbers too, a whole number in the document is a place.
+        is_place = any(type(doc.get(name)) is int for name in ("answer", "label", "gold"))
         for names, key in (
             (list(letters), target.strip("()")),
-            (options, target),
+            (places if is_place and target in places else options, target),
             (places, target),
         ):
             if key in names and len(letters) == len(options) > 1:

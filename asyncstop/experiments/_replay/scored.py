@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any, TypeAlias
 
 import msgspec
@@ -18,6 +19,7 @@ from asyncstop._voting.settings import VoteSettings
 from asyncstop.controller import Controller
 from asyncstop.experiments._data.cells import gold_answers
 from asyncstop.experiments._data.loading import load_questions
+from asyncstop.experiments._data.options import Options, right_letters
 from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._replay.files import SampleFile, open_samples
 from asyncstop.experiments._replay.pools import PoolQuestion, RecordedTrace
@@ -110,7 +112,7 @@ class Samples:
         sizes: Each question's id, and how many traces it has.
         longest: The most traces that any question has.
         budget: The default `max_traces`: that of a vote, or `longest` if that is fewer.
-        missing: How many more questions the runs that made the files were to have.
+        missing: How many more questions the runs that made the files, or `questions`, have.
         extractors: The names of the extractors in use.
     """
 
@@ -136,15 +138,24 @@ class Samples:
         self.extractors: list[str | Extractor] = []
         self.sizes: list[tuple[str, int]] = []
         self.missing = 0
+        self._letters: list[dict[str, tuple[str, ...]]] = []
+        unsampled = set(self._asked or ())
         for file in self.files:
             golds: list[Any] = []
+            keyed = {}
             ids = set()
             for question in self._questions(file):
-                golds += gold_answers(question.gold)
+                golds += (gold := gold_answers(question.gold))
+                if gold and question.options:
+                    place = f"{file.path}, question {question.id}"
+                    keyed[str(question.id)] = place, Options(tuple(question.options)), gold
                 ids.add(question.id)
                 self.sizes.append((str(question.id), len(question.traces)))
             self.missing += max(file.planned - len(ids), 0)
             self.extractors.append(suited or default_extract(golds))
+            self._letters.append(_letters_for(keyed))
+            unsampled -= ids
+        self.missing = max(self.missing, len(unsampled))
         self.longest = max((size for _, size in self.sizes), default=0)
         self.budget = min(VoteSettings.max_traces, self.longest)
         if not self.longest:
@@ -152,8 +163,10 @@ class Samples:
 
     def scored(self, portal: BlockingPortal) -> Iterator[tuple[SampleFile, ScoredQuestion]]:
         """Each question in turn, and its file. Extractors may be async, so they run on `portal`."""
-        for file, extract in zip(self.files, self.extractors, strict=True):
+        for file, extract, letters in zip(self.files, self.extractors, self._letters, strict=True):
             for question in self._questions(file):
+                if gold := letters.get(str(question.id)):
+                    question = msgspec.structs.replace(question, gold=list(gold))
                 options, text = question.options or (), question.question
                 extractor = Strategy(extract=extract).extractor(options, question=text)
                 yield file, portal.call(_score, question, extractor, self._rereads)
@@ -169,6 +182,15 @@ class Samples:
 
     def _questions(self, file: SampleFile) -> Iterable[PoolQuestion]:
         return file.questions() if self._asked is None else _matched(file, self._asked)
+
+
+def _letters_for(
+    keyed: dict[str, tuple[str, Options, tuple[Any, ...]]],
+) -> dict[str, tuple[str, ...]]:
+    """By id, the letters of the options that the golds name, unless those are letters already."""
+    if all(key in tuple(ascii_uppercase) for *_, keys in keyed.values() for key in keys):
+        return {}
+    return dict(zip(keyed, right_letters(list(keyed.values())), strict=True))
 
 
 def _matched(file: SampleFile, asked: dict[str, Question]) -> Iterable[PoolQuestion]:

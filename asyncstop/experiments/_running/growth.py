@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
+from asyncstop.experiments._data.options import unlettered
 from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._running.config import StoredConfig
 from asyncstop.experiments._running.store import Manifest
@@ -94,6 +95,8 @@ def _question_changes(earlier: EarlierRun, questions: Sequence[Question]) -> lis
         return [f"{len(gone):,} of its questions would be left out, such as {gone[0]!r}"]
     for id, question in earlier.asked.items():
         old, new = as_data(question), as_data(now[id])
+        if list(map(unlettered, question.options)) == list(now[id].options):
+            old["options"] = new["options"]  # Version 1 stored them with their own letters.
         for part in ("text", "history", "options", "gold"):
             if old[part] != new[part] and id not in earlier.only_failed:
                 return list(_changes(f"the {part} of question {id!r}", old[part], new[part]))
