@@ -189,7 +189,7 @@ async def test_an_abstention_is_a_refusal(streamed):
 async def test_what_cannot_be_honoured_is_refused_by_name(fields, named):
     async with stack() as s, s.openai() as client:
         with pytest.raises(openai.BadRequestError, match=named):
-            await client.responses.create(**ASK | fields, stream=True)
+            await client.responses.create(**ASK, stream=True, extra_body=fields)
     assert not s.upstream.requests
 
 
