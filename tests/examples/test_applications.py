@@ -103,7 +103,7 @@ async def test_text_to_sql(tmp_path):
         result = await text_to_sql.write_sql(llm, database, "Which cities?")
         assert "GROUP BY" in await output_of("text_to_sql", server.url, "any")
     assert result.answer.startswith(right)
-    assert result.decided
+    assert result.tally[0].votes > 2
     assert not any(trace.voted for trace in result.traces if "DROP" in trace.text)
     assert len(text_to_sql.run_query(database, "SELECT * FROM orders")) == 4
     with pytest.raises(sqlite3.OperationalError):
