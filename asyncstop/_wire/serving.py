@@ -19,6 +19,7 @@ from asyncstop.sources import Chunk, Source, TraceRequest
 
 Json = dict[str, Any]
 T = TypeVar("T")
+StructT = TypeVar("StructT", bound=msgspec.Struct)
 
 _MAX_MESSAGE = 1000  # Messages quote the client's own values, which may be of any length.
 
@@ -57,6 +58,17 @@ def validate(fields: Json, shape: type[T]) -> T:
     except msgspec.ValidationError as error:
         place = str(error).rpartition("`$.")[2] if "`$." in str(error) else ""
         raise invalid(str(error), place.rstrip("`") or None) from None
+
+
+def take_apart(
+    body: Json, shape: type[StructT], stateful: Mapping[str, str]
+) -> tuple[StructT, Json]:
+    """A request as a `shape`, and its other fields. A `stateful` one is refused, with advice."""
+    for name, advice in stateful.items():
+        if body.get(name):
+            raise unsupported(name, advice)
+    others = {name: value for name, value in body.items() if name not in shape.__struct_fields__}
+    return validate(body, shape), others
 
 
 def present(**fields: Any) -> Json:

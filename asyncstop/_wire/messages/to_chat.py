@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from asyncstop._wire.conversation import Conversation, text_part
-from asyncstop._wire.serving import Json, invalid, present, unsupported, validate
+from asyncstop._wire.serving import Json, invalid, present, take_apart, unsupported
 
 _FUNCTIONS_ONLY = "only tools that the client describes and runs can be voted on"
 _STATEFUL = {"container": "no code runs here", "mcp_servers": _FUNCTIONS_ONLY}
@@ -81,12 +81,8 @@ class _Request(msgspec.Struct):
 
 def to_chat(body: Json) -> Json:
     """Translate a request, or raise `ApiError`."""
-    for name, advice in _STATEFUL.items():
-        if body.get(name):
-            raise unsupported(name, advice)
-    request = validate(body, _Request)
+    request, chat = take_apart(body, _Request, _STATEFUL)
     output = request.output_config or _OutputConfig()
-    chat = {name: value for name, value in body.items() if name not in _Request.__struct_fields__}
     chat |= present(
         messages=_messages(request),
         stop=request.stop_sequences,

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from asyncstop._wire.conversation import Conversation, text_part
-from asyncstop._wire.serving import Json, invalid, present, unsupported, validate
+from asyncstop._wire.serving import Json, invalid, present, take_apart, unsupported, validate
 
 RESEND = "nothing is stored here, so send the whole conversation in input"
 
@@ -69,12 +69,8 @@ class _Request(msgspec.Struct):
 
 def to_chat(body: Json) -> Json:
     """Translate a request, or raise `ApiError`."""
-    for name, advice in _STATEFUL.items():
-        if body.get(name):
-            raise unsupported(name, advice)
-    request = validate(body, _Request)
+    request, kept = take_apart(body, _Request, _STATEFUL)
     text = request.text or _Text()
-    kept = {name: value for name, value in body.items() if name not in _Request.__struct_fields__}
     if kept.get("truncation") == "disabled":
         del kept["truncation"]
     return kept | present(
