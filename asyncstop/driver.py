@@ -17,6 +17,14 @@ from asyncstop.results import AnswerT, Reason, Result, Snapshot
 __all__ = ["Run"]
 
 
+def check_limits(deadline: float | None, token_budget: int | None) -> None:
+    """Raise if either is given and out of range."""
+    if deadline is not None:
+        _checks.within("deadline", deadline, "(0, inf]")
+    if token_budget is not None:
+        _checks.whole("token_budget", token_budget)
+
+
 class Run(anyio.AsyncContextManagerMixin, Generic[AnswerT]):
     """One run of a policy. ``async with`` starts the work, and on exit closes every stream.
 
@@ -37,10 +45,7 @@ class Run(anyio.AsyncContextManagerMixin, Generic[AnswerT]):
         token_budget: int | None = None,
         token_events: bool = False,
     ) -> None:
-        if deadline is not None:
-            _checks.within("deadline", deadline, "(0, inf]")
-        if token_budget is not None:
-            _checks.whole("token_budget", token_budget)
+        check_limits(deadline, token_budget)
         self._has_run_options = bool(deadline or token_budget or token_events)
         self._driver = Driver(policy, deadline, token_budget, token_events)
 

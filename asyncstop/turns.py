@@ -3,13 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, final
 
-from asyncstop import _checks
 from asyncstop._voting.comparing import Comparison, Schemas, is_field
 from asyncstop._voting.schemas import Schema, tool_schemas
 from asyncstop._voting.settings import VoteSettings
 from asyncstop._voting.turns import TurnVoting, compares_fields
 from asyncstop.answers import JSON, FinalAnswer
-from asyncstop.driver import Run
+from asyncstop.driver import Run, check_limits
 from asyncstop.errors import AsyncstopError
 from asyncstop.results import Result, Trace
 from asyncstop.rules import Abstain, PerField
@@ -102,8 +101,7 @@ def check_options(
 ) -> None:
     """Raise now what any `Turn` with these options would raise, whatever its request."""
     _check_names(ignore, exact)
-    _checks.within("deadline", 1 if deadline is None else deadline, "(0, inf]")
-    _checks.whole("token_budget", 1 if token_budget is None else token_budget)
+    check_limits(deadline, token_budget)
     _settings(options, structured=False)
 
 
