@@ -116,7 +116,10 @@ def _gold_column(row: DataRow, layout: Layout) -> str | None:
             f"--gold answers, or --options answers --gold {key}"
         )
     truth = row.first(("ground_truth", "expected", "expected_answer"))
-    rivals = [row.unread.get(column), row.unread[truth]] if column == "answer" and truth else []
-    if rivals and gold_answers(rivals[0]) != gold_answers(rivals[1]):
+    if (
+        column == "answer"
+        and truth
+        and gold_answers(row.unread.get(column)) != gold_answers(row.unread[truth])
+    ):
         raise ValueError(f"answer and {truth} differ: name the right one with --gold")
     return column

@@ -109,8 +109,8 @@ def _by_label(options: Options, key: str) -> int | None:
 
 
 def _by_text(options: Options, key: str) -> int | None:
-    if key not in options.texts and (lettered := _LETTERED.fullmatch(key)):
-        key = lettered[2]
+    if key not in options.texts:
+        key = unlettered(key)
     for texts, wanted in (
         (options.texts, key),
         ([text.casefold() for text in options.texts], key.casefold()),
