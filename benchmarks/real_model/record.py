@@ -48,8 +48,7 @@ async def sample(source, index):
 
 
 async def samples(source, indices):
-    """One after another, so that a server's slot reads the prompt only once."""
-    return [await sample(source, index) for index in indices]
+    return await asyncio.gather(*(sample(source, index) for index in indices))
 
 
 def recorded(path):
@@ -111,7 +110,6 @@ async def ask_truthfulqa(llm, number, row):
         run_everything=True,
         max_needs=3,
         plain_replies=True,
-        concurrency=1,
         sampling={"max_tokens": 96},
         **asked,
     ).run()
@@ -148,8 +146,8 @@ async def record(llm, ask, waiting, path):
 async def main(url, model, out):
     data = Path(os.environ["ASYNCSTOP_DATA"]) / "questions"
     gsm8k, truthfulqa = Path(out, "gsm8k.jsonl"), Path(out, "truthfulqa.jsonl")
-    jobs = [(ask_gsm8k, gsm8k_to_do(data, gsm8k), gsm8k)] * 7
-    jobs += [(ask_truthfulqa, truthfulqa_to_do(data), truthfulqa)] * 4
+    jobs = [(ask_gsm8k, gsm8k_to_do(data, gsm8k), gsm8k)] * 5
+    jobs += [(ask_truthfulqa, truthfulqa_to_do(data), truthfulqa)] * 8
     async with OpenAICompatible(url, model=model) as llm:
         await asyncio.gather(*(record(llm, *job) for job in jobs))
 
