@@ -3,7 +3,11 @@
 import inspect
 import math
 from collections.abc import Collection
+from importlib import import_module
 from numbers import Integral, Real
+from typing import Any
+
+from asyncstop.errors import SetupError
 
 
 def whole(name: str, value: object, low: float = 1, high: float = math.inf) -> None:
@@ -40,3 +44,13 @@ def function(name: str, value: object) -> None:
     """Require something that can be called."""
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {value!r}")
+
+
+def installed(module: str, *, extra: str) -> Any:
+    """Import a module that the package's `extra` installs, or raise SetupError saying how."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise SetupError(
+            f'this needs {module}: run `pip install ".[{extra}]"` in a clone of asyncstop'
+        ) from None

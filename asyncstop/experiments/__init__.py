@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from asyncstop.experiments._calibration.calibrate import calibrate as calibrate
     from asyncstop.experiments._calibration.file import Calibration as Calibration
     from asyncstop.experiments._calibration.file import ScoreName as ScoreName
-    from asyncstop.experiments._data.layout import Layout as Layout
     from asyncstop.experiments._data.loading import load_questions as load_questions
+    from asyncstop.experiments._data.names import Layout as Layout
     from asyncstop.experiments._data.questions import Question as Question
     from asyncstop.experiments._replay.compare import replay as replay
     from asyncstop.experiments._replay.compare import sweep as sweep
@@ -53,7 +53,7 @@ _MODULES = {
     "Comparison": "_replay.summary",
     "Config": "_running.config",
     "Contrast": "_reports.analysis",
-    "Layout": "_data.layout",
+    "Layout": "_data.names",
     "Estimate": "_replay.summary",
     "Manifest": "_running.store",
     "Metrics": "_reports.metrics",

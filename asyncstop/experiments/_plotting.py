@@ -1,14 +1,19 @@
-"""What every figure shares: matplotlib without pyplot's global state, and saving by suffix."""
+"""What figures share: their style, and matplotlib without pyplot's global state."""
 
+import io
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from asyncstop import _checks
-from asyncstop.errors import SetupError
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_MARKERS = "osD^v*"
 
 # No dates, so that the same data gives the same file.
 _METADATA: dict[str, dict[str, None]] = {
@@ -18,17 +23,29 @@ _METADATA: dict[str, dict[str, None]] = {
 }
 
 
-def new_figure(width: float = 6.4, height: float = 4.0) -> "Figure":
+def new_figure(width: float, height: float) -> "Figure":
     """An empty figure of this size in inches.
 
     Raises:
         SetupError: matplotlib is not installed.
     """
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise SetupError('figures need matplotlib: in a clone, run pip install ".[plot]"') from None
-    return Figure(figsize=(width, height), layout="constrained")
+    library = _checks.installed("matplotlib.figure", extra="plot")
+    figure: Figure = library.Figure(figsize=(width, height), layout="constrained")
+    return figure
+
+
+def label_axes(axes: "Axes", x: str, y: str, grid: Any = "both") -> None:
+    """Name the axes, and draw a light grid along ``"x"``, ``"y"`` or both."""
+    axes.set(xlabel=x, ylabel=y, axisbelow=True)
+    axes.tick_params(labelsize=8.5)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis=grid, color="#E6E6E6")
+
+
+def point_style(index: int) -> dict[str, Any]:
+    """The arguments of `Axes.plot` for a hollow marker. The first 42 all differ."""
+    own = {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
+    return own | {"ms": 7, "mfc": "none", "mew": 1.5, "ls": "", "zorder": 3}
 
 
 def literal(text: object, limit: int = 60) -> str:
@@ -45,6 +62,12 @@ def save_figure(figure: "Figure", path: str | Path) -> None:
         ValueError: The suffix is none of those.
     """
     write_figure(figure, Path(path), Path(path).suffix.lower().removeprefix("."))
+
+
+def figure_svg(figure: "Figure") -> str:
+    """`figure` as an SVG document."""
+    write_figure(figure, buffer := io.BytesIO(), "svg")
+    return buffer.getvalue().decode()
 
 
 def write_figure(figure: "Figure", target: Path | BinaryIO, kind: str) -> None:

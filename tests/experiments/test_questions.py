@@ -7,7 +7,7 @@ import pytest
 
 from asyncstop.errors import SetupError
 from asyncstop.experiments import Layout, Question, load_questions
-from asyncstop.experiments._data.balance import balance, sample
+from asyncstop.experiments._data.questions import balance, sample
 
 CLEAN = [
     Question("1", "What is 6 * 7, in all?", gold=("42",)),

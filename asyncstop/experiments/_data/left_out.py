@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from asyncstop.experiments._data import names
-from asyncstop.experiments._data.layout import Layout
-from asyncstop.experiments._data.prompts import messages_in
+from asyncstop.experiments._data.names import Layout
 from asyncstop.experiments._data.questions import Question
-from asyncstop.experiments._data.rows import DataRow
+from asyncstop.experiments._data.rows import DataRow, messages_in
 
 _PART_OF_A_QUESTION = re.compile(
     r"(^|_)(question|problem|prompt|query|input|instruction|context|passage|body|system|premise"

@@ -8,15 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from asyncstop.experiments._data import names
-from asyncstop.experiments._data.adapters import DATASETS, dataset_rows
-from asyncstop.experiments._data.cells import as_text, gold_answers
-from asyncstop.experiments._data.files import read_rows
-from asyncstop.experiments._data.layout import Layout, named_columns, prompt_columns, root
+from asyncstop.experiments._data.files import DATASETS, dataset_rows, read_rows
 from asyncstop.experiments._data.left_out import LeftOut
+from asyncstop.experiments._data.names import Layout
 from asyncstop.experiments._data.options import Options, position_from, read_options, right_letters
-from asyncstop.experiments._data.prompts import read_prompt
 from asyncstop.experiments._data.questions import Question
-from asyncstop.experiments._data.rows import DataRow, Rows
+from asyncstop.experiments._data.rows import (
+    Conversation,
+    DataRow,
+    Rows,
+    as_text,
+    gold_answers,
+    messages_in,
+)
 
 # The package's logs are silent by default, but this warning must be seen before a run is paid for.
 _log = logging.getLogger("asyncstop.experiments.data")
@@ -91,8 +95,8 @@ def _questions(
         questions.append(question)
     if not questions:
         raise ValueError("there are no questions in it")
-    for column in named_columns(layout):
-        if headings.keys().isdisjoint(map(names.plain, (column, root(column)))):
+    for column in names.named_columns(layout):
+        if headings.keys().isdisjoint(map(names.plain, (column, names.root(column)))):
             known = ", ".join(headings.values())
             raise ValueError(f"there is no column {column!r}; the columns are {known:.500}")
     if left_out is not None:
@@ -107,13 +111,13 @@ def _question(
 ) -> tuple[Question, Options, tuple[Any, ...]]:
     """A row's question, options and gold as written. `right_letters` reads an answer key later."""
     gold_column = layout.gold or _gold_column(row, layout)
-    if gold_column and names.plain(gold_column) in map(names.plain, prompt_columns(layout)):
+    if gold_column and names.plain(gold_column) in map(names.plain, names.prompt_columns(layout)):
         raise ValueError(
             f"the prompt would show the gold answer, {{{gold_column}}}: name another column with "
             f"--gold, or write {{{{{gold_column}}}}} for the word in braces"
         )
     id = row.take(layout.id or row.first(names.ID))
-    text, history, reply = read_prompt(row, layout.prompt)
+    text, history, reply = _read_prompt(row, layout.prompt)
     options = read_options(row, layout.options, gold_column)
     question = Question(number if id is None else as_text(id), text, options.texts, (), history)
     right = options.right
@@ -131,7 +135,7 @@ def _question(
 
 def _gold_column(row: DataRow, layout: Layout) -> str | None:
     """The gold column, chosen by the headings, so that a blank cell means no gold answer."""
-    column = next((name for name in names.GOLD if root(name) in row.headings), None)
+    column = next((name for name in names.GOLD if names.root(name) in row.headings), None)
     key = row.first((*names.INDEX, "correct"))
     has_options = layout.options is not None or row.first(names.OPTIONS)
     if column == "answers" and key and not has_options:
@@ -145,3 +149,52 @@ def _gold_column(row: DataRow, layout: Layout) -> str | None:
         if gold_answers(row.unread[column]) != gold_answers(row.unread[truth]):
             raise ValueError(f"answer and {truth} differ: name the right one with --gold")
     return column
+
+
+def _read_prompt(row: DataRow, template: str | None) -> tuple[str, Conversation, str | None]:
+    """The question's text, the messages before it, and the reply to it if the row has one."""
+    if template is not None:
+        text = names.fill(template, lambda column: _text(row, column))
+        if text == names.fill(template, lambda _: ""):
+            columns = ", ".join(row.headings.values())
+            raise ValueError(f"the prompt's columns are empty or missing (it has: {columns:.200})")
+        return text.strip(), (), None
+    column = row.first(names.QUESTION)
+    question = row.take(column)
+    if conversation := messages_in(question):
+        return _last_turn(conversation)
+    if isinstance(question, dict | list | bytes):
+        fields = f"{{{column}.FIELD}}" if isinstance(question, dict) else f"{{{column}}}"
+        raise ValueError(
+            f"the question is not text, but {question!r:.80}: pass --prompt '{fields}'"
+        )
+    # An instruction may stand alone, since its input is often empty.
+    is_task = "instruction" in row.unread and row.headings.keys() & names.QUESTION <= {"input"}
+    if question is None and not is_task:
+        hint = "" if row.headings.keys() & names.QUESTION else ": pass --prompt '{COLUMN}'"
+        columns = ", ".join(row.headings.values())
+        raise ValueError(f"the question is empty or missing (the row has: {columns:.200}){hint}")
+    before = [name for name in names.CONTEXT if isinstance(row.unread.get(name), str)]
+    parts = [*map(row.take, before), *([] if question is None else [question])]
+    return "\n\n".join(map(as_text, parts)), (), None
+
+
+def _text(row: DataRow, column: str) -> str:
+    return "" if (cell := row.take(column)) is None else as_text(cell)
+
+
+def _last_turn(messages: Conversation) -> tuple[str, Conversation, str | None]:
+    reply = None
+    if messages[-1]["role"] == "assistant":
+        reply, messages = _content(messages[-1]), messages[:-1]
+    if not messages or messages[-1]["role"] != "user":
+        raise ValueError("the messages must end with the user's, or with the reply to it")
+    return _content(messages[-1]), messages[:-1], reply
+
+
+def _content(message: Mapping[str, Any]) -> str:
+    content = message["content"]
+    parts = content if isinstance(content, list) else [{"text": content}]
+    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+        raise ValueError(f"only text can be asked, not {content!r:.80}")
+    return "\n".join(part["text"] for part in parts).strip()

@@ -7,8 +7,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from asyncstop.experiments._data import names
-from asyncstop.experiments._data.cells import as_text, unpacked
-from asyncstop.experiments._data.rows import DataRow
+from asyncstop.experiments._data.rows import DataRow, as_text, unpacked
 
 _LETTERED = re.compile(r"\(?([A-Z])[).:]\s*(\S.*)", re.DOTALL)
 

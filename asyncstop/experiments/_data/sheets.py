@@ -11,11 +11,10 @@ from datetime import datetime, time
 from itertools import islice
 from typing import Any, TypeAlias
 
+from asyncstop import _checks
 from asyncstop.experiments._data import names
-from asyncstop.experiments._data.adapters import library
-from asyncstop.experiments._data.cells import as_text
-from asyncstop.experiments._data.layout import Layout, named_columns, question_columns
-from asyncstop.experiments._data.rows import MAX_BYTES, TOO_LARGE
+from asyncstop.experiments._data.names import Layout
+from asyncstop.experiments._data.rows import MAX_BYTES, TOO_LARGE, as_text
 
 _TITLE_LINES = 50
 _SEPARATORS = "\x1f,;\t|"  # The first is in no file, so a lone column keeps its commas.
@@ -84,18 +83,18 @@ def _under_header(lines: _Lines, layout: Layout, separator: str | None = None) -
 
 def _read_columns(header: Sequence[str], layout: Layout) -> list[str]:
     """The plain names of those of these columns that would be read."""
-    own = {*map(names.plain, named_columns(layout)), *question_columns(layout)}
+    own = {*map(names.plain, names.named_columns(layout)), *names.question_columns(layout)}
     return [name for name in map(names.plain, header) if name in own or names.is_known(name)]
 
 
 def _header_rank(cells: Sequence[str], layout: Layout) -> int:
     """How many of these cells are known headings; 0 if none names the question."""
     read = set(_read_columns(cells, layout))
-    return len(read) if read & question_columns(layout) else 0
+    return len(read) if read & names.question_columns(layout) else 0
 
 
 def _no_header(first: str, layout: Layout) -> ValueError:
-    wanted = sorted(question_columns(layout)) if layout.prompt else names.QUESTION
+    wanted = sorted(names.question_columns(layout)) if layout.prompt else names.QUESTION
     return ValueError(
         f"no header row has a column named one of {', '.join(wanted)}. The first row is "
         f"{first.strip()!r:.200}. If that is the header, say which columns to read, as in "
@@ -155,7 +154,7 @@ def _with_decimal_point(cell: str, separator: str, location: str) -> str:
 
 def _sheets(data: bytes) -> dict[str, list[tuple[str, list[str]]]]:
     """The rows that are not empty in each sheet of a workbook."""
-    openpyxl = library("openpyxl", extra="data")
+    openpyxl = _checks.installed("openpyxl", extra="data")
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:

@@ -18,10 +18,10 @@ from asyncstop import _checks
 from asyncstop._pools import PoolQuestion, RecordedTrace
 from asyncstop._values import is_answer
 from asyncstop.controller import Controller
-from asyncstop.experiments._data.cells import gold_answers
 from asyncstop.experiments._data.loading import load_questions
 from asyncstop.experiments._data.options import Options, right_letters
 from asyncstop.experiments._data.questions import Question
+from asyncstop.experiments._data.rows import gold_answers
 from asyncstop.experiments._replay.files import SampleFile, open_samples
 from asyncstop.experiments._running.scoring import default_extract, is_right, scores_every_wording
 from asyncstop.policy.names import extractor_for

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from scipy import stats
 
-from asyncstop.experiments._reports.bootstrap import interval, resampled_sums
+from asyncstop.experiments._bootstrap import interval, resampled_sums
 from asyncstop.experiments._reports.study import MEASURES, Condition, Location, Observation, Study
 from asyncstop.experiments.tables import Summary, Table, shown, span
 

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from asyncstop import _checks
-from asyncstop.experiments._reports.bootstrap import Array, interval, resampled_sums
+from asyncstop.experiments._bootstrap import Array, interval, resampled_sums
 from asyncstop.experiments._reports.study import MEASURES, Condition, Location, Study
 from asyncstop.experiments.tables import Summary, Table, shown
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from asyncstop.experiments._data.adapters import DATASETS
+from asyncstop.experiments._data.files import DATASETS
 from asyncstop.experiments._reports.study import Location
 from asyncstop.experiments._running.store import CONFIG, MANIFEST, read_manifest, read_records
 from asyncstop.policy.names import NAMED

@@ -11,7 +11,7 @@ import msgspec
 
 from asyncstop import _checks
 from asyncstop.backends import Limits
-from asyncstop.experiments._data.layout import Layout
+from asyncstop.experiments._data.names import Layout
 from asyncstop.policy import files
 from asyncstop.policy.options import OF_THE_WHOLE_RUN
 from asyncstop.strategies import Endpoint, Rules, Strategy

@@ -15,8 +15,7 @@ from asyncstop._pools import pool_line
 from asyncstop.backends import limited
 from asyncstop.backends.caching import TraceStore, cached
 from asyncstop.errors import AsyncstopError, TraceError
-from asyncstop.experiments._data.balance import draw
-from asyncstop.experiments._data.questions import Question
+from asyncstop.experiments._data.questions import Question, draw
 from asyncstop.experiments._running import scoring
 from asyncstop.experiments._running.attempts import Attempts
 from asyncstop.experiments._running.config import Pace

@@ -7,8 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from asyncstop.experiments._data import balance
-from asyncstop.experiments._data.questions import Question
+from asyncstop.experiments._data.questions import Question, balance, refuse_fixed_gold, sample
 from asyncstop.experiments._running.config import Config, StoredConfig
 from asyncstop.experiments._running.fairness import cancels_traces
 from asyncstop.experiments._running.scoring import default_extract
@@ -111,11 +110,11 @@ def choose(
     """
     questions = list(data[: config.limit])
     if config.sample is not None:
-        questions = balance.sample(questions, config.sample, config.seed)
+        questions = sample(questions, config.sample, config.seed)
     if config.balance:
         seed = config.seed if config.option_seed is None else config.option_seed
-        questions = balance.balance(questions, seed, asked)
-    balance.refuse_fixed_gold(questions)
+        questions = balance(questions, seed, asked)
+    refuse_fixed_gold(questions)
     return questions
 
 
