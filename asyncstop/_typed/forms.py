@@ -10,6 +10,7 @@ from typing import Any, Literal, get_origin
 
 import msgspec
 
+from asyncstop._values import Comparer
 from asyncstop._wire.schemas import response_format
 from asyncstop.answers import JSON, Extractor, FinalAnswer, Label, Number
 
@@ -56,6 +57,10 @@ class Form(Extractor[Any]):
     def unwrapped(self) -> JSON[Any]:
         """The extractor for the answer's own JSON, which knows its schema and how to compare it."""
         return JSON(Literal[self.label.texts] if self.label else self.output)
+
+    @property
+    def comparer(self) -> Comparer:
+        return self.unwrapped.comparer
 
     @cached_property
     def response_format(self) -> dict[str, Any]:

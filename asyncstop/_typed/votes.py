@@ -39,8 +39,6 @@ def typed_vote(
     options.pop("extract", None)  # A policy's own is for replies of no declared type.
     if form.has_fields and not options.keys() & {"key", "equal"}:
         options.setdefault("vote", PerField())
-    if isinstance(vote := options.get("vote"), PerField):  # The schema may mark some fields.
-        options["vote"] = vote.extending(form.unwrapped.comparer)
     _check_suits(form, options.get("vote"), output)
     if "response_format" in sampling:
         raise ValueError("output sets the response_format, so leave that out of sampling")

@@ -69,7 +69,9 @@ class Reader:
             trace.answer = answer
             if is_answer(common):
                 trace.answer = common
-                trace.key = yield from self._key_of(common, trace)
+                key = yield from self._key_of(common, trace)
+                trace.key = self._extractor.refine_key(key, content)
+                self.values.setdefault(trace.key, trace.key)
         if trace.key is None and (reading := reading or self._others.unread()):
             trace.answer, trace.key = reading
 

@@ -61,8 +61,8 @@ class VoteSettings(Policy):
             raise ValueError(f"{name} compares answers itself, so it takes no key or equal")
         if method.reads and self.extract == FinalAnswer():
             object.__setattr__(self, "extract", _EXTRACTORS[method.reads]())
-        if isinstance(method, PerField) and isinstance(self.extract, JSON):
-            object.__setattr__(self, "vote", method.extending(self.extract.comparer))
+        if isinstance(method, PerField) and (comparer := as_extractor(self.extract).comparer):
+            object.__setattr__(self, "vote", method.extending(comparer))
         if isinstance(self.stop, DiminishingReturns):
             object.__setattr__(self, "stop", method.stop_in_place_of(self.stop))
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from inspect import isawaitable
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from asyncstop._values import Comparer
 from asyncstop.results import Trace
 from asyncstop.sources import Source
 
@@ -52,6 +53,11 @@ class Extractor(ABC, Generic[T_co]):
         """The JSON Schema of the answers, if they are JSON."""
         return None
 
+    @property
+    def comparer(self) -> Comparer | None:
+        """How the fields of its answers are compared, if they are JSON. `PerField` follows it."""
+        return None
+
     def why_unread(self, text: str) -> str:
         """Say why a reply gave no answer, for `Result.detail`."""
         return ""
@@ -59,6 +65,10 @@ class Extractor(ABC, Generic[T_co]):
     def key(self, answer: Any) -> Any:
         """Return the key under which an answer is counted. By default, the answer itself."""
         return answer
+
+    def refine_key(self, key: Hashable, text: str) -> Hashable:
+        """Add to a key anything in its reply that matters and that the answer lacks, as a unit."""
+        return key
 
     def equal(self, first: Any, candidate: Any) -> bool | Awaitable[bool]:
         """Say whether the key ``candidate`` joins the group whose first key is ``first``."""
@@ -137,7 +147,8 @@ class _Adapter(Extractor[Any]):
         if key or equal:
             members |= {"key": key, "equal": equal}
         else:
-            members |= {n: getattr(read, n, None) for n in ("key", "equal", "assign", "family")}
+            names = ("key", "refine_key", "equal", "assign", "family")
+            members |= {name: getattr(read, name, None) for name in names}
         vars(self).update({name: member for name, member in members.items() if member})
 
     def __call__(self, text: str) -> Any:

@@ -158,3 +158,12 @@ def test_bad_arguments_fail_at_the_call(output, options, named):
 async def test_a_padded_reply_is_closed_and_votes(output, reply):
     result, _ = await vote(Reply([json.dumps(reply), *["\n"] * 40], hold=True), output)
     assert (result.decided, result.winner.finish_reason) == (True, "answered")
+
+
+async def test_a_field_that_the_schema_marks_as_ignored_need_not_agree():
+    class Verdict(pydantic.BaseModel):
+        score: int
+        why: str = pydantic.Field(json_schema_extra={"x-asyncstop": "ignore"})
+
+    result, _ = await vote(lambda request: f'{{"score": 4, "why": "{request.index}"}}', Verdict)
+    assert (result.answer.score, result.decided, list(result.fields)) == (4, True, ["score"])
