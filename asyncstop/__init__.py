@@ -3,8 +3,8 @@
 from asyncstop import events, presets
 from asyncstop._consensus import consensus
 from asyncstop._exports import publish
-from asyncstop._variants import Variants
 from asyncstop._voting.rejudging import rejudge
+from asyncstop._voting.variants import Variants
 from asyncstop.answers import Meaning
 from asyncstop.batch import Batch
 from asyncstop.controller import Cascade, Controller

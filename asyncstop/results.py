@@ -1,13 +1,13 @@
 """What a run gives back: frozen records of its traces, its vote and its cost."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from html import escape
 from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from asyncstop._html import html_table
 from asyncstop._tool_calls import ToolCall, read_tool_calls
 
 __all__ = [
@@ -320,3 +320,19 @@ class Snapshot:
     tally: tuple[Candidate, ...]
     traces: tuple[Trace, ...]
     done: bool
+
+
+def html_table(
+    title: str, header: Sequence[str], rows: Iterable[Iterable[object]], note: str = ""
+) -> str:
+    """A table for a notebook. Nothing in it is ever read as markup or mathematics."""
+
+    def line(tag: str, cells: Iterable[object]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
+
+    body = "".join(line("td", row) for row in rows)
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(title)}</b></p>'
+        f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
+        f"<p><small>{escape(note)}</small></p></div>"
+    )

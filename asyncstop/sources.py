@@ -134,7 +134,18 @@ _VENDOR_REASONS = {
 _FINISH_OF = {word: finish for finish, words in _VENDOR_REASONS.items() for word in words.split()}
 
 
-@dataclass(slots=True, eq=False)
+class _LazyText:
+    """A text field of a dataclass that may be given as a function, which is called on reading."""
+
+    def __set__(self, owner: object, value: str | Callable[[], str]) -> None:
+        vars(owner)["_text"] = value
+
+    def __get__(self, owner: object, kind: type) -> str:
+        value: str | Callable[[], str] = "" if owner is None else vars(owner)["_text"]
+        return value() if callable(value) else value
+
+
+@dataclass(eq=False)
 class TraceRequest:
     """A request to a source for one trace, or for several if the source's `Profile` allows.
 
@@ -173,7 +184,7 @@ class TraceRequest:
     n: int = 1
     run_order: int = 0
     takes_turns: bool = False
-    stopped_by: str = ""
+    stopped_by: _LazyText = _LazyText()
     may_wait: bool = False
     ends_loops: bool = False
     needs_rows: bool = False

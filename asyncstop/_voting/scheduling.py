@@ -69,7 +69,6 @@ class Scheduler:
         self._first_seed = trace_seed(seed, 0)
         self._info = describe(models[0])
         self._speculation_cap = speculation_cap if settings.schedule == "auto" else None
-        self._stopped_by = settings.description if settings.may_cut or ledger.may_cut else ""
         self._replies = self._reply_tokens = self._known_needed = 0
         self._plan_uses = self._planned_in_flight = self._planned_fault = 0
         is_easy = costs.dissent_is_rare(self._info)
@@ -144,7 +143,8 @@ class Scheduler:
         k = self._settings.measure.k if self._settings.measure else 0
         request = TraceRequest(first, samples[0].trace.seed, k, speculative=speculative)
         request.needs_rows = "top_logprobs" in getattr(self._settings.prune, "needs", ())
-        request.stopped_by = self._stopped_by
+        if self._settings.may_cut or self._ledger.may_cut:
+            request.stopped_by = lambda: self._settings.description  # Only a cache reads it.
         request.may_wait = speculative and self._settings.schedule == "auto"
         self._open.append(self._ledger.send(request, [sample.trace for sample in samples]))
         self._warm_cache_with(samples[0])

@@ -21,7 +21,6 @@ from asyncstop import _checks
 from asyncstop._engine import Ledger, Steps
 from asyncstop._engine.waiting import ask
 from asyncstop._values import key_of
-from asyncstop._variants import AnswerMap
 from asyncstop._voting.announcing import Announcer
 from asyncstop._voting.conclusion import conclude, failure_of
 from asyncstop._voting.deciding import Decider
@@ -34,6 +33,7 @@ from asyncstop._voting.recording import Recording
 from asyncstop._voting.samples import Sample
 from asyncstop._voting.scheduling import Scheduler
 from asyncstop._voting.settings import VoteSettings
+from asyncstop._voting.variants import AnswerMap
 from asyncstop.results import Candidate, Reason, Result, Status, Trace
 from asyncstop.sources import Source, describe, members_of, trace_seed
 

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from asyncstop._html import html_table
 from asyncstop.events import Event
-from asyncstop.results import Result
+from asyncstop.results import Result, html_table
 
 State: TypeAlias = Literal["scored", "unreadable", "truncated", "failed", "unscored"]
 

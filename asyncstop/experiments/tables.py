@@ -13,7 +13,7 @@ from typing import Any, Self, TextIO, TypeVar
 import rich.console
 import rich.table
 
-from asyncstop._html import html_table
+from asyncstop.results import html_table
 
 _T = TypeVar("_T")
 

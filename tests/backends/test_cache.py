@@ -16,9 +16,9 @@ from asyncstop import ESC, Chunk, Controller, DeepConf
 from asyncstop.backends import Cache, OpenAICompatible
 from asyncstop.backends.caching import cached
 from asyncstop.errors import SetupError, TraceError
-from asyncstop.rules import LeadBy
+from asyncstop.rules import LeadBy, Stop, Verdict
 from asyncstop.sources import DescribedSource, Ensemble, SourceInfo, TraceRequest
-from asyncstop.testing import LoopbackServer, MockModel, Reply, run_virtual
+from asyncstop.testing import LoopbackServer, MockModel, Reply, Scripted, run_virtual
 
 
 @pytest.fixture
@@ -208,6 +208,24 @@ class InMemory(dict):
 
     async def put(self, key, k, packed):
         self.setdefault(key, packed)
+
+
+def test_the_rules_are_described_only_if_a_source_asks():
+    """Describing them is a large part of a quick vote's CPU time."""
+    described = []
+
+    class Rule(Stop):
+        def verdict(self, counts):
+            return Verdict.DECIDE
+
+        def __repr__(self):
+            described.append(self)
+            return "Rule()"
+
+    source = Scripted(["Answer: 1"])
+    run_virtual(Controller(source, stop=Rule()).run())
+    assert not described
+    assert "Rule()" in source.requests[0].stopped_by
 
 
 def test_the_rules_are_described_alike_in_any_process():
