@@ -1,13 +1,16 @@
 """Votes whose answer is not the commonest reply, in data set runs and in replays."""
 
 import json
+from dataclasses import dataclass
 
 import pytest
 
 from asyncstop import Mean, PerField
 from asyncstop.experiments import Config, Pace, Question, read_records, replay, run
+from asyncstop.experiments._running.store import read_run
 from asyncstop.strategies import Endpoint, Strategy
 from asyncstop.testing import LoopbackServer
+from tests.experiments.serving import numbered
 from tests.experiments.stored import command
 
 SCORES = ["Score: 7", "Score: 8"] * 4
@@ -45,6 +48,43 @@ async def test_fields_are_scored_as_they_are_voted_on(tmp_path):
     replies = [ORDERS[0].replace("2", "5"), *ORDERS[1:], ORDERS[2].replace("Jam", "Ham")]
     found = await outcomes(tmp_path, replies, GOLDS, vote=vote, prune="none")
     assert found == ["correct", "wrong"]
+
+
+@dataclass
+class Order:
+    item: str
+    count: int
+
+
+@pytest.mark.parametrize("reason", [False, True])
+async def test_an_object_output_is_voted_on_by_field(tmp_path, reason):
+    """As `ask` and ``llm.vote`` do it. No sample is right, and a plain vote would give one."""
+    samples = [{"item": i, "count": n} for i, n in [("Tea", 5), ("Tea", 3), ("Jam", 2), ("Ham", 2)]]
+    replies = [json.dumps({"reasoning": "So.", "answer": s} if reason else s) for s in samples]
+    golds = {"item": "Tea", "count": 2}, {"item": "Tea", "count": 3}
+    typed = {"output": f"{__name__}:Order", "reason": reason, "prune": "none"}
+    assert await outcomes(tmp_path, replies, golds, **typed) == ["correct", "wrong"]
+    assert read_run(tmp_path).conditions["it"].vote == "fields"
+
+
+async def test_a_stored_object_output_keeps_its_vote(tmp_path):
+    """A run that began under another default resumes under that one."""
+    strategy = Strategy(output=f"{__name__}:Order", max_traces=3)
+    config = Config(endpoint=Endpoint(mock=True), conditions={"it": strategy})
+    await run(numbered(1), tmp_path, config)
+    stored = tmp_path / "config.json"
+    stored.write_text(stored.read_text().replace('"vote": "fields"', '"vote": "majority"'))
+    assert (await run(numbered(2), tmp_path, config)).done == 2
+    assert read_run(tmp_path).conditions["it"].vote == "majority"
+
+
+async def test_a_typed_run_stores_the_sampling_that_it_was_given(tmp_path):
+    """Not that of its request for logprobs, nor the schema, so a calibration can use it again."""
+    strategy = Strategy(output="a,b", sampling={"top_p": 0.9})
+    await run(
+        numbered(1), tmp_path, Config(endpoint=Endpoint(mock=True), conditions={"it": strategy})
+    )
+    assert read_run(tmp_path).conditions["it"].sampling == {"temperature": 0.7, "top_p": 0.9}
 
 
 def pool(path, traces, golds):

@@ -14,7 +14,7 @@ from asyncstop.cosq import CoSQ
 from asyncstop.experiments._running.manifest import without_secrets
 from asyncstop.policy.options import CHANGE_THE_ANSWER, OF_THE_WHOLE_RUN, PLAIN
 from asyncstop.rules import Abstain, DeepConf
-from asyncstop.strategies import COSQ_FORMS, FIXED_RULES, Strategy
+from asyncstop.strategies import COSQ_FORMS, Strategy
 
 _OF_A_VOTE = [name for name in CHANGE_THE_ANSWER if name in PLAIN.keys() - OF_THE_WHOLE_RUN]
 _LIMITS = [name for name in CHANGE_THE_ANSWER if name in OF_THE_WHOLE_RUN]
@@ -53,7 +53,7 @@ def public(sampling: Mapping[str, Any]) -> dict[str, Any]:
 
 def vote_arguments(strategy: Strategy) -> dict[str, Any]:
     """`Controller`'s arguments under `strategy`."""
-    return strategy.arguments() | FIXED_RULES.get(strategy.strategy, {})
+    return strategy.arguments()
 
 
 def vote_settings(arguments: Mapping[str, Any]) -> VoteSettings:

@@ -19,7 +19,7 @@ from asyncstop.experiments._replay.scored import (
 )
 from asyncstop.experiments._running.store import Manifest, Outcome, Record, StoredRun, StoredTrace
 from asyncstop.results import Status
-from asyncstop.strategies import FIXED_RULES, Strategy, resolved
+from asyncstop.strategies import Strategy, resolved
 
 ONE_SAMPLE = "one sample"
 
@@ -61,7 +61,7 @@ def played_run(samples: Samples, data: str, conditions: Mapping[str, Strategy]) 
 def _records(samples: Samples, conditions: Mapping[str, Strategy]) -> Iterator[Record]:
     with start_blocking_portal() as portal:
         players = {
-            name: Player(strategy.arguments() | FIXED_RULES.get(strategy.strategy, {}), portal)
+            name: Player(strategy.arguments(), portal)
             for name, strategy in conditions.items()
             if name != ONE_SAMPLE
         }

@@ -9,7 +9,6 @@ from statistics import fmean
 from typing import NamedTuple, Self, TypeAlias
 
 from asyncstop.experiments._replay.as_run import as_run
-from asyncstop.experiments._running.fairness import cancels_traces
 from asyncstop.experiments._running.store import (
     MANIFEST,
     Manifest,
@@ -18,7 +17,7 @@ from asyncstop.experiments._running.store import (
     StoredRun,
     read_run,
 )
-from asyncstop.strategies import Strategy
+from asyncstop.strategies import Strategy, cancels_traces
 
 Location: TypeAlias = str | os.PathLike[str]
 

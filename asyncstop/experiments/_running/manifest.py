@@ -81,22 +81,23 @@ def new_manifest(
 
 
 def _with_sampling(name: str, strategy: Strategy, question: Question, model: Model) -> Strategy:
-    """`strategy`, with the sampling settings as the model gets them."""
-    sampling = dict(strategy.sampling)
+    """`strategy` with no secrets, and with the temperature that its samples get."""
+    calls: list[tuple[Source, dict[str, Any]]] = []
 
     def note(messages: Any, **settings: Any) -> Source:
-        if not strategy.strategy.endswith("-cosq"):  # Its stages differ in temperature.
-            sampling.update(settings)
-        source = model(messages, **settings)
-        request = (describe(source).identity or {}).get("request")
-        if request and "temperature" not in {*request, *strategy.sampling}:
-            sampling.pop("temperature", None)  # Our default, which is not sent to a server.
+        calls.append((source := model(messages, **settings), settings))
         return source
 
     try:
         strategy.prepare(note, question.text, question.options)
     except (ValueError, TypeError, ImportError) as error:
         raise ValueError(f"condition {name!r}: {error}") from None
+    sampling = strategy.sampling
+    if calls and not strategy.strategy.endswith("-cosq"):  # Its stages differ in temperature.
+        source, settings = calls[0]
+        sent = (describe(source).identity or {}).get("request") or settings
+        if "temperature" in settings.keys() & sent:  # A vote's default is not sent to a server.
+            sampling = {"temperature": settings["temperature"]} | sampling
     return replace(strategy, sampling=without_secrets(sampling))
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from asyncstop.answers import Choice, FinalAnswer, Math, as_extractor, same_answer
+from asyncstop._typed.forms import Form
+from asyncstop.answers import JSON, Choice, FinalAnswer, Math, as_extractor, same_answer
 from asyncstop.experiments._running.store import Outcome
 from asyncstop.results import Result
 from asyncstop.rules import Mean, Median, PerField
@@ -43,11 +44,14 @@ async def is_right(
         return None
     if isinstance(extractor, Choice):
         return answer in gold
+    if isinstance(extractor, Form) and extractor.has_fields:
+        extractor = extractor.unwrapped  # A gold object has no reasoning around it.
     if isinstance(vote, Mean | Median):
         reach = vote.within * (1 + 1e-9)
         extractor = as_extractor(extractor, equal=lambda one, other: abs(one - other) <= reach)
     elif isinstance(vote, PerField):
-        extractor = as_extractor(extractor, key=vote.key)
+        fields = vote.extending(extractor.comparer) if isinstance(extractor, JSON) else vote
+        extractor = as_extractor(extractor, key=fields.key)
     synonyms = filter(None, (_SYNONYMS.get(str(each).lower()) for each in gold))
     for each in (*gold, *synonyms):
         if await same_answer(extractor, answer, each):

@@ -7,11 +7,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from asyncstop._typed.forms import Form
 from asyncstop.experiments._data.questions import Question, balance, refuse_fixed_gold, sample
 from asyncstop.experiments._running.config import Config, StoredConfig
-from asyncstop.experiments._running.fairness import cancels_traces
 from asyncstop.experiments._running.scoring import default_extract
-from asyncstop.strategies import DEFAULTS, Strategy, extractor_for, resolved
+from asyncstop.policy.names import extractor_for
+from asyncstop.strategies import Strategy, cancels_traces, defaults_for, resolved
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +57,10 @@ def resolve(
                 golds = (gold for question in data for gold in question.gold)
                 extract = strategy.extract or extractor_for(strategy.arguments().get("vote"))
                 if not extract and strategy.instruction is None:
-                    _refuse_object_golds(data)
-                defaults[name] = {**DEFAULTS, "extract": extract or default_extract(golds)}
+                    _refuse_object_golds(strategy, data)
+                defaults[name] = defaults_for(strategy) | {
+                    "extract": extract or default_extract(golds)
+                }
             conditions[name] = _resolved(strategy, defaults[name], is_recorded=name == recorded)
         except ValueError as error:
             raise ValueError(f"condition {name!r}: {error}") from None
@@ -72,8 +75,10 @@ def resolve(
     )
 
 
-def _refuse_object_golds(data: Sequence[Question]) -> None:
+def _refuse_object_golds(strategy: Strategy, data: Sequence[Question]) -> None:
     """Refuse object golds: the default instruction asks for none, so all would be scored wrong."""
+    if isinstance(form := strategy.extractor(), Form) and form.has_fields:
+        return
     if found := next((gold for each in data for gold in each.gold if isinstance(gold, dict)), None):
         raise ValueError(
             f"the gold answers are objects, such as {found!r:.100}. Name the field that holds the "
