@@ -1,4 +1,4 @@
-"""A busy backend reads its long streams in rounds."""
+"""A busy backend reads its long streams a few tokens at a time."""
 
 import asyncio
 from contextlib import aclosing
@@ -8,7 +8,7 @@ import pytest
 
 from asyncstop import Controller
 from asyncstop.backends import OpenAICompatible
-from asyncstop.backends._transport import batching
+from asyncstop.backends._transport import batching, http
 from asyncstop.sources import TraceRequest
 from asyncstop.testing import LoopbackServer, Reply, run_virtual
 from tests.gateway.support import stack
@@ -18,12 +18,12 @@ WORDS = [f"{number} " for number in range(30)]
 
 @pytest.fixture
 def held(monkeypatch):
-    """The sockets that were held, on a backend for which any two streams are a long crowd."""
-    monkeypatch.setattr(batching, "_CROWD", 1)
-    monkeypatch.setattr(batching, "_CROWD_IN_A_SERVICE", 1)
-    monkeypatch.setattr(batching, "_LONG_STREAM", -1)
-    sockets, hold = set(), batching.Rounds.hold
-    monkeypatch.setattr(batching.Rounds, "hold", lambda r, t, s: sockets.add(t) or hold(r, t, s))
+    """The sockets that were held, on a backend that pauses any two streams from the start."""
+    monkeypatch.setattr(batching, "_MANY_STREAMS", 1)
+    monkeypatch.setattr(batching, "_MANY_COSTLY_STREAMS", 1)
+    monkeypatch.setattr(http, "ticks_to_pause", lambda seconds, size: 1)
+    sockets, pause = set(), batching.Pauses.pause
+    monkeypatch.setattr(batching.Pauses, "pause", lambda p, t, n: sockets.add(t) or pause(p, t, n))
     return sockets
 
 
@@ -40,8 +40,8 @@ async def test_no_token_is_lost(held, fault, status):
 
 
 async def test_a_held_stream_is_closed_at_once(held, monkeypatch):
-    """The server sees it without waiting for the round."""
-    monkeypatch.setattr(batching, "ROUND", 3600)
+    """The server sees it without waiting for the pause to end."""
+    monkeypatch.setattr(batching, "TICK", 3600)
     async with LoopbackServer(Reply("a", hold=True)) as server:
         source = OpenAICompatible(server.url, model="m").chat("x")
         async with Controller(source, max_traces=4, schedule="eager"):
@@ -71,16 +71,17 @@ async def test_a_gateway_holds_a_votes_first_trace_but_never_a_live_reply(held, 
 
 
 def test_an_older_stream_waits_longer():
-    """By a tenth of its age, and no more than three rounds."""
+    """By a tenth of its age, and no more than 0.3 s."""
 
     async def main():
-        loop, rounds, waited = asyncio.get_running_loop(), batching.Rounds(), {}
+        loop, pauses, waited = asyncio.get_running_loop(), batching.Pauses(), {}
         start = loop.time()
-        for age in (60, 1.5, 2.5):
+        for age in (60, 0.7, 2.7):
             transport = Mock(is_closing=lambda: False)
             transport.resume_reading = lambda age=age: waited.update({age: loop.time() - start})
-            rounds.hold(transport, age)
+            pauses.pause(transport, batching.ticks_to_pause(age, 100))
         await asyncio.sleep(1)
         return waited
 
-    assert run_virtual(main()) == pytest.approx({1.5: 0.1, 2.5: 0.2, 60: 0.3})
+    assert run_virtual(main()) == pytest.approx({0.7: 0.05, 2.7: 0.25, 60: 0.3})
+    assert batching.ticks_to_pause(0.4, 100) == batching.ticks_to_pause(60, 2**16) == 0

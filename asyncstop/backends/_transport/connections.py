@@ -13,7 +13,7 @@ import anyio
 from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
-from asyncstop.backends._transport.batching import Rounds
+from asyncstop.backends._transport.batching import Pauses
 from asyncstop.errors import TraceError
 
 _SLICE = 2**16
@@ -47,7 +47,7 @@ class Pool:
             )
 
         self.activity = activity
-        self.rounds = Rounds()
+        self.pauses = Pauses()
         self.users = 0
         self.fresh = session(force_close=True)
         self._reusing = session(keepalive_timeout=4)  # vLLM closes an idle one after five seconds.

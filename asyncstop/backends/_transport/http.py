@@ -29,7 +29,7 @@ from asyncstop.backends._transport.address import (
     route_of,
 )
 from asyncstop.backends._transport.backend import EOF_TIMEOUT, USAGE_TIMEOUT, OpenAIBackend
-from asyncstop.backends._transport.batching import may_wait
+from asyncstop.backends._transport.batching import ticks_to_pause
 from asyncstop.backends._transport.connections import (
     Activity,
     Body,
@@ -168,9 +168,9 @@ class OpenAICompatible(OpenAIBackend):
                         for chunk in chunks:
                             yield chunk
                         seconds = watch.tokens_arrived()
-                        is_crowded = pool.users > call.crowd and not decoder.finished
-                        if is_crowded and may_wait(seconds, len(data)):
-                            watch.since += _hold(response, pool, seconds)
+                        is_one_of_many = pool.users > call.pause_above and not decoder.finished
+                        if is_one_of_many and (ticks := ticks_to_pause(seconds, len(data))):
+                            watch.since += _pause(response, pool, ticks)
                     if decoder.finished and not finished:
                         finished = True
                         watch.allow(min(USAGE_TIMEOUT, self._idle_timeout))
@@ -276,9 +276,9 @@ class OpenAICompatible(OpenAIBackend):
         return self._unreachable(reason)
 
 
-def _hold(response: aiohttp.ClientResponse, pool: Pool, seconds: float) -> float:
+def _pause(response: aiohttp.ClientResponse, pool: Pool, ticks: int) -> float:
     """Have a stream's next tokens wait in its socket, and say for how long at most."""
     # Once the body is complete, its connection may be another request's.
     if response.connection and response.connection.transport:
-        return pool.rounds.hold(response.connection.transport, seconds)
+        return pool.pauses.pause(response.connection.transport, ticks)
     return 0.0

@@ -10,7 +10,7 @@ from asyncstop._wire.decoder import WireDecoder
 from asyncstop._wire.messages.client import MESSAGES
 from asyncstop._wire.optional import RUNNING_USAGE, names_field
 from asyncstop._wire.responses.client import RESPONSES
-from asyncstop.backends._transport.batching import crowd_for
+from asyncstop.backends._transport.batching import pause_above
 from asyncstop.backends._transport.providers import (
     LITELLM,
     OLLAMA,
@@ -70,7 +70,7 @@ class Negotiation:
         )
         decoder.events = [] if self._request.token_texts else None
         headers |= template.headers
-        call = HttpCall(self._api.path, prompt, settings, headers, crowd_for(self._request))
+        call = HttpCall(self._api.path, prompt, settings, headers, pause_above(self._request))
         return call, decoder
 
     def resend_after(self) -> float | None:

@@ -92,7 +92,7 @@ class HttpCall:
     """One HTTP request.
 
     Attributes:
-        crowd: With more streams open than this, its tokens may be read a little late.
+        pause_above: With more streams open than this, its tokens may be read a little late.
         response_headers: Set by the transport, if it sees them.
     """
 
@@ -100,7 +100,7 @@ class HttpCall:
     prompt: SharedPrompt
     settings: Json
     headers: dict[str, str] = field(repr=False)
-    crowd: float = math.inf
+    pause_above: float = math.inf
     response_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def body(self) -> Json:
