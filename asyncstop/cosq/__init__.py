@@ -5,9 +5,7 @@ for Selective Risk Control" (2026). The prompts, the parsing and the early decis
 """
 
 from asyncstop._exports import publish
-from asyncstop.cosq._gates import Aggregator, OnEmpty
-from asyncstop.cosq._records import CoSQResult, GateDecided, Need, NeedListed, NeedScored
-from asyncstop.cosq._runs import (
+from asyncstop.cosq._forms import (
     AbstainingCoT,
     AdaptiveCoSQ,
     BinaryCoSQ,
@@ -16,6 +14,8 @@ from asyncstop.cosq._runs import (
     GradedCoSQ,
     GroundedCoSQ,
 )
+from asyncstop.cosq._gates import Aggregator, OnEmpty
+from asyncstop.cosq._records import CoSQResult, GateDecided, Need, NeedListed, NeedScored
 
 __all__ = [
     "AbstainingCoT",

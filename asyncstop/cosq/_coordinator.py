@@ -2,42 +2,53 @@
 
 from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import partial
 from string import ascii_uppercase
 from typing import Any
 
 from asyncstop._engine.ledger import Ledger
-from asyncstop._engine.live import LiveTrace
 from asyncstop._voting.reading import Exact, OtherReplies, Reading
+from asyncstop._voting.settings import VoteSettings
 from asyncstop._voting.voting import Voting
 from asyncstop.answers import Choice
 from asyncstop.cosq import prompts
-from asyncstop.cosq._plan import Plan
+from asyncstop.cosq._calls import Calls
 from asyncstop.cosq._questioning import Questioning
 from asyncstop.cosq._records import CoSQResult
 from asyncstop.cosq._replies import Verdict, declines
 from asyncstop.results import Candidate, Reason, Result, Status
-from asyncstop.sources import Chunk
 
-CONFIDENT = 0.75
+_CONFIDENT = 0.75
 """The score from which Adaptive's answer is asked for plainly, not cautiously."""
 
 
 class SelfQuestioning:
-    """Answers only if the gate passes, the model does not decline and the check does not veto."""
+    """Answers only if the gate passes, the model does not decline and the check does not veto.
+
+    Args:
+        questioning: None for the form that has no gate.
+        answering: The settings of the final answer, which is a vote even if it has one trace.
+    """
 
     _ledger: Ledger
     _decide: Callable[[Result], None]
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._questioning = plan.form and Questioning(plan, plan.form)
-        self._adaptive = bool(plan.form and plan.form.adaptive and not plan.gate_only)
+    def __init__(
+        self,
+        calls: Calls,
+        questioning: Questioning | None,
+        answering: VoteSettings,
+        instruction: str,
+    ) -> None:
+        self._calls, self._questioning, self._answering = calls, questioning, answering
+        self._instruction = instruction
+        self._voted = answering.max_traces > 1
+        self._gate_only = bool(questioning and questioning.gate.gate_only)
+        self._adaptive = bool(questioning and questioning.form.adaptive and not self._gate_only)
         self._facts: list[str] = []
         self._voting: Voting | None = None
         self._draft: Result | None = None
-        self._verdict = Verdict()
-        self._done = False
-        if plan.voted or not plan.form:
+        if self._voted or not questioning:
             self._vote()  # Refuse a vote that cannot work now, not after paying for the probes.
 
     def start(self, ledger: Ledger, decide: Callable[[Result], None]) -> None:
@@ -58,30 +69,27 @@ class SelfQuestioning:
         return None if _is_decline(leader) else leader, tally
 
     def _evidence(self) -> str:
-        claims = self._plan.form and self._plan.form.claims
-        return prompts.evidence(prompts.CLAIMS if claims else prompts.KNOWN, self._facts)
+        claims = self._questioning and self._questioning.form.claims
+        heading = prompts.CLAIMS if claims else prompts.KNOWN
+        return f"{heading}\n{prompts.bullets(self._facts)}" if self._facts else ""
 
     def _vote(self, tone: str = "") -> Voting:
-        plan = self._plan
-        leave = "" if plan.gate_only else prompts.MAY_DECLINE
-        source = plan.source(
-            "answer",
-            self._evidence(),
-            tone,
-            f"{plan.instruction} {leave}".strip(),
-            facts=prompts.bullets(self._facts),
-            instruction=plan.instruction,
+        may_decline = "" if self._gate_only else prompts.MAY_DECLINE
+        parts = self._evidence(), tone, f"{self._instruction} {may_decline}".strip()
+        facts = prompts.bullets(self._facts)
+        source = self._calls.source(
+            "answer", *parts, voted=self._voted, facts=facts, instruction=self._instruction
         )
-        return Voting(source, plan.answering, _Refusals(plan.answering.extract))
+        return Voting(source, self._answering, _Refusals(self._answering.extract))
 
     def _on_gate(self, objection: str | None) -> None:
         if objection:
             return self._abstain(Reason.GATED, objection)
-        plan, questioning, tone = self._plan, self._questioning, ""
-        if questioning and plan.form and not plan.gate_only:
-            self._facts = questioning.accept()
-            if self._adaptive and not plan.options:
-                sure = (questioning.score or 0.0) >= CONFIDENT
+        tone = ""
+        if self._questioning and not self._gate_only:
+            self._facts = self._questioning.accept()
+            if self._adaptive and not self._calls.options:
+                sure = (self._questioning.score or 0.0) >= _CONFIDENT
                 tone = prompts.PLAINLY if sure else prompts.CAUTIOUSLY
         self._voting = self._vote(tone)
         return self._voting.start(self._ledger, self._on_draft)
@@ -93,38 +101,29 @@ class SelfQuestioning:
         elif _is_decline(draft.answer):
             self._abstain(Reason.DECLINED, "the model said that it does not know")
         elif draft.answer is not None and self._adaptive:
-            self._check(draft.answer)
+            self._check(draft)
         else:
             self._finish(draft)
 
-    def _check(self, answer: Any) -> None:
+    def _check(self, draft: Result) -> None:
         assert self._questioning
-        plan, shown = self._plan, str(answer)
-        if option := dict(zip(ascii_uppercase, plan.options, strict=False)).get(shown):
+        shown, verdict = str(draft.answer), Verdict()
+        if option := dict(zip(ascii_uppercase, self._calls.options, strict=False)).get(shown):
             shown = f"{shown}. {option}"
-        fields = {"facts": prompts.bullets(self._facts), "answer": prompts.quote(shown)}
-        parts = self._evidence(), prompts.proposal(shown), prompts.CHECK
-        self._ledger.launch(
-            plan.source("check", *parts, **fields),
-            plan.request(self._questioning.launched),
-            on_chunk=self._on_check_chunk,
-            on_closed=self._on_check_closed,
-            role="check",
+        facts, answer = prompts.bullets(self._facts), prompts.quote(shown)
+        parts = self._evidence(), f"Proposed response: {answer}", prompts.CHECK
+        self._calls.read(
+            self._ledger,
+            "check",
+            self._calls.source("check", *parts, facts=facts, answer=answer),
+            verdict,
+            close_early=not self._questioning.gate.run_everything,
+            on_read=partial(self._on_verdict, draft, verdict),
         )
 
-    def _on_check_chunk(self, trace: LiveTrace, chunk: Chunk) -> None:
-        assert self._questioning
-        self._questioning.feed(self._verdict, chunk)
-        vetoed = self._verdict.done and self._verdict.in_reply
-        if vetoed and not (self._plan.run_everything or chunk.finish_reason):
-            self._on_check_closed(trace)
-
-    def _on_check_closed(self, trace: LiveTrace) -> None:
-        if self._done:
+    def _on_verdict(self, draft: Result, verdict: Verdict, status: Status) -> None:
+        if self._ledger.over:
             return
-        assert self._draft
-        assert self._questioning
-        status, verdict = self._questioning.settle(trace, self._verdict), self._verdict
         if verdict.done:
             self._abstain(Reason.VETOED, "the check found that the answer contradicts the claims")
         elif status is not Status.FINISHED:
@@ -132,7 +131,7 @@ class SelfQuestioning:
         elif not verdict.consistent:
             self._abstain(Reason.VETOED, "the check's verdict was unreadable")
         else:
-            self._finish(self._draft)
+            self._finish(draft)
 
     def _abstain(self, reason: Reason, detail: str) -> None:
         draft = self._draft or Result(reason=reason)
@@ -141,14 +140,13 @@ class SelfQuestioning:
         )
 
     def _finish(self, result: Result) -> None:
-        self._done = True
-        if result.answer is not None and not self._plan.voted:
+        if result.answer is not None and not self._voted:
             result = replace(result, decided=True, reason=Reason.DECIDED)
         values = {field.name: getattr(result, field.name) for field in fields(Result)}
-        if self._questioning and (form := self._plan.form):
-            self._questioning.stop()
-            values["needs"], values["score"] = self._questioning.needs(), self._questioning.score
-            values["gate_threshold"] = form.gate.threshold
+        if questioning := self._questioning:
+            questioning.done = True
+            values["needs"], values["score"] = questioning.needs(), questioning.score
+            values["gate_threshold"] = questioning.gate.threshold
         values["traces"] = self._ledger.close_all()
         self._decide(CoSQResult(**values))
 

@@ -13,7 +13,9 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+from asyncstop import _checks
 
 Aggregator: TypeAlias = Literal["minimum", "mean", "product", "geometric"]
 OnEmpty: TypeAlias = Literal["abstain", "answer"]
@@ -43,7 +45,7 @@ def _geometric(scores: Sequence[Fraction]) -> decimal.Decimal:
     return exact.power(product, exact.divide(1, len(scores)))
 
 
-AGGREGATORS: dict[str, Callable[[Sequence[Fraction]], Fraction | decimal.Decimal | int]] = {
+_AGGREGATORS: dict[str, Callable[[Sequence[Fraction]], Fraction | decimal.Decimal | int]] = {
     "minimum": min,
     "mean": statistics.mean,
     "product": math.prod,
@@ -53,13 +55,29 @@ AGGREGATORS: dict[str, Callable[[Sequence[Fraction]], Fraction | decimal.Decimal
 
 @dataclass(frozen=True, slots=True)
 class Gate:
-    """Passes if the aggregate reaches `threshold` and the critical needs reach their floors."""
+    """Passes if the aggregate reaches `threshold` and the critical needs reach their floors.
+
+    The fields are the arguments of `CoSQ` that say how a gate is run, with the defaults filled in.
+    """
 
     threshold: float
     aggregator: Aggregator
+    evidence: float = 0.8
     on_empty: OnEmpty = "abstain"
     critical_mean: float | None = None
     critical_minimum: float | None = None
+    max_needs: int = 20
+    gate_only: bool = False
+    run_everything: bool = False
+    plain_replies: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("threshold", "evidence", "critical_mean", "critical_minimum"):
+            if (value := getattr(self, name)) is not None:
+                _checks.within(name, value, "[0, 1]")
+        _checks.one_of("aggregator", self.aggregator, _AGGREGATORS)
+        _checks.one_of("on_empty", self.on_empty, get_args(OnEmpty))
+        _checks.whole("max_needs", self.max_needs, 1, 100)  # Five times the paper's limit.
 
     def judge(self, items: Sequence[Item]) -> Ruling:
         """The score of `items`, and any objection.
@@ -67,7 +85,7 @@ class Gate:
         An empty list scores 0, or 1 with ``on_empty="answer"``.
         """
         if items:
-            score = float(AGGREGATORS[self.aggregator]([item.score for item in items]))
+            score = float(_AGGREGATORS[self.aggregator]([item.score for item in items]))
             objection = f"the {self.aggregator} score is {_below(score, self.threshold)}"
         else:
             score, objection = float(self.on_empty == "answer"), "the list of needs was empty"
@@ -86,7 +104,7 @@ class Gate:
         if not scores:
             return "no need was called critical"
         for name, floor in (("minimum", self.critical_minimum), ("mean", self.critical_mean)):
-            if (score := float(AGGREGATORS[name](scores))) < floor:
+            if (score := float(_AGGREGATORS[name](scores))) < floor:
                 return f"the {name} critical score is {_below(score, floor)}"
         return None
 

@@ -19,13 +19,33 @@ from asyncstop._engine.ledger import Ledger
 from asyncstop._engine.live import LiveTrace
 from asyncstop._voting.conclusion import raise_if_all_failed
 from asyncstop.cosq import prompts
-from asyncstop.cosq._gates import BEST, WORST, Item, Ruling
-from asyncstop.cosq._plan import Form, Plan
+from asyncstop.cosq._calls import Calls
+from asyncstop.cosq._gates import BEST, WORST, Gate, Item, Ruling
 from asyncstop.cosq._records import GateDecided, Need, NeedListed, NeedScored, State
-from asyncstop.cosq._replies import NeedList, ProbeReply, Reader
-from asyncstop.errors import SetupError
+from asyncstop.cosq._replies import NeedList, ProbeReply
 from asyncstop.results import Status
-from asyncstop.sources import Chunk
+
+_FAULTS: tuple[State, ...] = ("unreadable", "truncated", "failed")
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """How one form of CoSQ questions the model.
+
+    Attributes:
+        probe: What each probe asks for.
+        claims: Whether a probe states a claim.
+        tagged: Whether the list marks some needs as supporting, and so not to be probed.
+        binary: Whether any score short of certainty is 0.
+        adaptive: Whether a probe gives a role, the score sets the answer's tone, and the answer
+            is checked against the claims.
+    """
+
+    probe: str
+    claims: bool = True
+    tagged: bool = False
+    binary: bool = False
+    adaptive: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -35,215 +55,158 @@ class _Probe:
     trace: LiveTrace | None = None
     item: Item | None = None
 
+    def record(self) -> Need:
+        trace = self.trace
+        return replace(self.need, trace=trace.index, reply=trace.text) if trace else self.need
+
 
 class Questioning:
     """Lists and scores the needs, then calls back with the gate's objection, or None.
 
     Attributes:
         score: The gate's score, once every need has been scored.
+        done: Once this is set, nothing more is launched or decided.
     """
 
     _ledger: Ledger
     _then: Callable[[str | None], None]
 
-    def __init__(self, plan: Plan, form: Form) -> None:
-        self._plan, self._form = plan, form
-        self._source = plan.source("needs", prompts.TAGGED_LIST if form.tagged else prompts.LIST)
-        self._list = NeedList(plan.max_needs, tagged=form.tagged)
+    def __init__(self, calls: Calls, form: Form, gate: Gate) -> None:
+        self._calls, self.form, self.gate = calls, form, gate
+        self._source = calls.source("needs", prompts.TAGGED_LIST if form.tagged else prompts.LIST)
+        self._list = NeedList(gate.max_needs, tagged=form.tagged)
         self._listed = self._list.needs
+        self._list_status = Status.RUNNING
         self._all: list[_Probe] = []  # Supporting needs too, which are never sent.
-        self._listing = True
-        self._broken: Status | None = None  # How the list ended, if it was cut short.
-        self._streaming = 0
-        self._done = False
-        self.launched = 0
         self.score: float | None = None
+        self.done = False
 
     def start(self, ledger: Ledger, then: Callable[[str | None], None]) -> None:
         self._ledger, self._then = ledger, then
-        trace = ledger.launch(
+        self._calls.read(
+            ledger,
+            "needs",
             self._source,
-            self._plan.request(0),
-            on_chunk=self._on_list_chunk,
-            on_closed=self._on_list_closed,
-            role="needs",
+            self._list,
+            close_early=True,
+            on_read=self._take_needs,
+            on_chunk=partial(self._take_needs, Status.RUNNING),
+            on_closed=self._advance,
         )
-        if trace:
-            self.launched = self._streaming = 1
-
-    def stop(self) -> None:
-        """Launch and decide nothing more."""
-        self._done = True
 
     def needs(self) -> tuple[Need, ...]:
         """The record of each need as it stands."""
-        return tuple(map(_record, self._all))
+        return tuple(probe.record() for probe in self._all)
 
     def accept(self) -> list[str]:
         """Mark and give the claims, or needs, that the answer may rely on."""
         # The floor is not the threshold, so that the answer is the same at any threshold it passes.
-        floor = min(self._form.evidence, self.score or 0.0)
+        floor = min(self.gate.evidence, self.score or 0.0)
         facts = []
         for probe in self._all:
             need = probe.need
-            fact = need.claim if self._form.claims else need.text
+            fact = need.claim if self.form.claims else need.text
             if fact and need.state == "scored" and (need.score or 0.0) >= floor:
                 probe.need = replace(need, accepted=True)
                 facts.append(fact)
         return facts
 
-    def feed(self, reader: Reader, chunk: Chunk) -> None:
-        """Pass a chunk to `reader`. If reasoning is sent separately, the text holds none."""
-        if chunk.reasoning or self._plan.plain_replies:
-            reader.begin_reply()
-        reader.feed(chunk.text)
-
-    def settle(self, trace: LiveTrace, reader: Reader) -> Status:
-        """End a trace whose stream has closed, finish its `reader`, and give its status."""
-        self._ledger.end(trace, trace.outcome or Status.CANCELLED)
-        if isinstance(trace.error, SetupError):
-            raise trace.error
-        if trace.status is Status.FINISHED:
-            reader.finish()
-        return trace.status
-
-    # The list.
-
-    def _on_list_chunk(self, trace: LiveTrace, chunk: Chunk) -> None:
-        if self._listing:
-            self.feed(self._list, chunk)
-            grown = self._take_needs()
-            if self._list.done and self._list.in_reply:
-                self._listing = False
-                if not chunk.finish_reason:
-                    self._ledger.end(trace, Status.CANCELLED)
-            if grown or not self._listing:
-                self._advance()
-
-    def _on_list_closed(self, trace: LiveTrace) -> None:
-        self._streaming -= 1
-        status = self.settle(trace, self._list)
-        if self._listing and not self._done:
-            self._listing = False
-            self._broken = None if status is Status.FINISHED else status
-            self._take_needs()
-        self._advance()
-
-    def _take_needs(self) -> bool:
-        """Add a probe for each newly listed need, and return whether there were any."""
+    def _take_needs(self, status: Status) -> None:
+        """Add a probe for each newly listed need. `status` is the list's."""
+        if self.done:
+            return
+        self._list_status = status
         if self._listed is not self._list.needs:  # What we took for the list was reasoning.
-            self._cancel_probes()
+            for trace in filter(None, (probe.trace for probe in self._all)):
+                self._ledger.end(trace, Status.CANCELLED)
             self._listed, self._all = self._list.needs, []
         new = self._listed[len(self._all) :]
         for text, critical in new:
-            reply = ProbeReply(claims=self._form.claims, revisable=self._form.adaptive)
+            reply = ProbeReply(claims=self.form.claims, revisable=self.form.adaptive)
             self._all.append(probe := _Probe(Need(text, critical=critical), reply))
             self._ledger.emit(NeedListed(probe.need))
-        return bool(new)
+        if new or status is not Status.RUNNING:
+            self._advance()
 
-    # The probes.
-
-    def _probes(self) -> list[_Probe]:
-        return [p for p in self._all if not (self._form.tagged and p.need.critical is False)]
-
-    def _launch(self) -> None:
-        for probe in self._probes():
-            if probe.trace is None and self._streaming < (self._plan.concurrency or math.inf):
-                need = probe.need.text
-                probe.trace = self._ledger.launch(
-                    self._plan.source(
-                        "probe", prompts.point(need), self._form.probe, need=prompts.quote(need)
-                    ),
-                    self._plan.request(self.launched),
-                    on_chunk=partial(self._on_probe_chunk, probe),
-                    on_closed=partial(self._on_probe_closed, probe),
-                    role="probe",
+    def _launch(self, probes: list[_Probe]) -> None:
+        calls = self._calls
+        for probe in probes:
+            if probe.trace is None and calls.streaming < (calls.concurrency or math.inf):
+                need = prompts.quote(probe.need.text)
+                point = prompts.point(probe.need.text)
+                probe.trace = calls.read(
+                    self._ledger,
+                    "probe",
+                    calls.source("probe", point, self.form.probe, need=need),
+                    probe.reply,
+                    close_early=not self.gate.run_everything,
+                    on_read=partial(self._score, probe),
+                    on_closed=self._advance,
                 )
                 if probe.trace is None:
                     return
-                self.launched += 1
-                self._streaming += 1
-
-    def _on_probe_chunk(self, probe: _Probe, trace: LiveTrace, chunk: Chunk) -> None:
-        self.feed(probe.reply, chunk)
-        may_close = trace.status is Status.RUNNING and not self._plan.run_everything
-        if may_close and probe.reply.done and probe.reply.in_reply and not chunk.finish_reason:
-            self._ledger.end(trace, Status.CANCELLED)
-            self._score(probe, Status.FINISHED)
-            self._advance()
-
-    def _on_probe_closed(self, probe: _Probe, trace: LiveTrace) -> None:
-        self._streaming -= 1
-        status = self.settle(trace, probe.reply)
-        if status is not Status.CANCELLED and not self._done and probe in self._all:
-            complete = probe.reply.done and probe.reply.in_reply
-            self._score(probe, Status.FINISHED if complete else status)
-        self._advance()
 
     def _score(self, probe: _Probe, status: Status) -> None:
+        if self.done or probe not in self._all:
+            return
         reply, complete = probe.reply, status is Status.FINISHED
         score = reply.score if complete else None
         state: State = "unreadable" if score is None else "scored"
         if not complete:
             state = "truncated" if status is Status.TRUNCATED else "failed"
-        if score is None or (self._form.binary and score < 1):
+        if score is None or (self.form.binary and score < 1):
             score = Fraction(0)
-        critical = reply.critical if self._form.adaptive and complete else probe.need.critical
-        claim = reply.claim if self._form.claims else None
+        critical = reply.critical if self.form.adaptive and complete else probe.need.critical
+        claim = reply.claim if self.form.claims else None
         probe.item = Item(score, critical)
         probe.need = Need(probe.need.text, state, float(score), claim, critical)
-        self._ledger.emit(NeedScored(_record(probe)))
-
-    def _cancel_probes(self) -> None:
-        for probe in self._all:
-            if probe.trace is not None:
-                self._ledger.end(probe.trace, Status.CANCELLED)
-
-    # The gate.
+        self._ledger.emit(NeedScored(probe.record()))
+        self._advance()
 
     def _advance(self) -> None:
-        if self._done:
+        """Decide, if the pending probes cannot change the decision. Otherwise launch them."""
+        if self.done:
             return None
-        probes = self._probes()
-        if self._listing and not self._list.in_reply:
-            return self._launch()
+        probes = [p for p in self._all if not (self.form.tagged and p.need.critical is False)]
+        listing = self._list_status is Status.RUNNING
+        if listing and not self._list.in_reply:
+            return self._launch(probes)
         known = [probe.item for probe in probes if probe.item]
-        room = self._plan.max_needs if self._listing else len(probes)
-        if not (pending := room - len(known)):
+        pending = (self.gate.max_needs if listing else len(probes)) - len(known)
+        if not pending:
             self.score, objection = self._judge(known)
             return self._decide(objection)
-        if not self._plan.run_everything:
+        if not self.gate.run_everything:
             if objection := self._judge(known + [BEST] * pending).objection:
-                return self._decide(objection if self._broken else f"at best, {objection}")
-            passes = not self._listing and not self._judge(known + [WORST] * pending).objection
-            if passes and self._plan.gate_only:
+                return self._decide(objection if self._list_broke else f"at best, {objection}")
+            may_pass = self.gate.gate_only and not listing
+            if may_pass and not self._judge(known + [WORST] * pending).objection:
                 return self._decide(None)
-        return self._launch()
+        return self._launch(probes)
+
+    @property
+    def _list_broke(self) -> bool:
+        return self._list_status not in (Status.RUNNING, Status.FINISHED)
 
     def _judge(self, items: list[Item]) -> Ruling:
-        if self._broken is None:
-            return self._form.gate.judge(items)
-        score, objection = self._form.gate.judge([WORST])  # The missing needs might score 0.
-        ending = "hit the token limit" if self._broken is Status.TRUNCATED else "failed"
+        if not self._list_broke:
+            return self.gate.judge(items)
+        score, objection = self.gate.judge([WORST])  # The missing needs might score 0.
+        ending = "hit the token limit" if self._list_status is Status.TRUNCATED else "failed"
         return Ruling(score, objection and f"the list of needs {ending}")
 
     def _decide(self, objection: str | None) -> None:
-        self._done = True
+        self.done = True
         raise_if_all_failed(self._ledger.close_all())
         self._ledger.emit(GateDecided(objection is None, self.score))
+        self._then(objection and objection + self._hints())
+
+    def _hints(self) -> str:
+        """What went wrong with the calls, to follow an objection."""
         states = [probe.need.state for probe in self._all]
-        faults = [f"{states.count(s)} {s}" for s in _FAULTS if s in states]
-        if objection and faults:
-            objection += f" (probes: {', '.join(faults)})"
-        cut = [probe.reply for probe in self._all if probe.need.state == "truncated"]
-        if objection and any(each.done for each in cut + [self._list] * bool(self._broken)):
-            objection += "; if this model writes no reasoning, set plain_replies"
-        self._then(objection)
-
-
-_FAULTS: tuple[State, ...] = ("unreadable", "truncated", "failed")
-
-
-def _record(probe: _Probe) -> Need:
-    trace = probe.trace
-    return replace(probe.need, trace=trace.index, reply=trace.text) if trace else probe.need
+        faults = ", ".join(f"{states.count(state)} {state}" for state in _FAULTS if state in states)
+        hints = faults and f" (probes: {faults})"
+        rambled = any(probe.reply.done for probe in self._all if probe.need.state == "truncated")
+        if rambled or (self._list_broke and self._list.done):
+            hints += "; if this model writes no reasoning, set plain_replies"
+        return hints

@@ -5,11 +5,11 @@ the text was cut into chunks, and it takes time in proportion to the text.
 """
 
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from fractions import Fraction
 
 from asyncstop.answers.replies import REASONING_MARKS, closing_words, is_refusal
-from asyncstop.cosq._scores import read_score
 
 _OPENERS, _CLOSERS = zip(*REASONING_MARKS, strict=True)
 _THINKING = re.compile(f"({'|'.join(map(re.escape, _OPENERS + _CLOSERS))})")
@@ -33,6 +33,25 @@ _UNKNOWN = re.compile(
 _NOTHING = re.compile(r"\W*+(?:none|nothing|no claim)?\W*+|<[^<>]*>", re.IGNORECASE)
 
 
+_NUMBER = r"(?:[0-9]{1,4}(?:\.[0-9]{1,8})?|\.[0-9]{1,8})(?![0-9]|\.[0-9]|e[-+]?[0-9])"
+_SCORE = re.compile(
+    rf"""(?:i\ am\ |i'm\ )? (?:(?:very\ )?(?:high|medium|moderate|low)\ ?[(,:]\ ?)?
+         (?:(?:about|around|approximately|roughly)\ |[~≈]\ ?)?
+         (?P<number>{_NUMBER}) (?P<percent>\ ?(?:%|per\ ?cent))?
+         (?:\ ?(?:[-\u2013]|to|or)\ ?(?P<other>{_NUMBER})(?P<both>\ ?%)?)?
+         (?:\ ?\(?(?:/|out\ of|of)\ ?(?P<scale>{_NUMBER}))?
+         (?P<rest>.*)""",
+    re.VERBOSE,
+)
+# What may follow: a comment, but not the rest of "100% unsure", "90 years" or "90/x".
+_COMMENT = re.compile(
+    r"$| ?[-\u2013\u2014.,;:!()]| (?:sure|certain|confiden\w+|because|since|as)\b"
+)
+_CERTAIN = re.compile(r"(?:i am |i'm )?(?:(?:absolutely|completely|fully) )?certain[.!,]?")
+_DOUBTFUL = re.compile(r"(?:i am |i'm )?(?:not|un(?:certain|sure|known)|no idea|none)\b")
+_MARKUP = re.compile(r"[*_`$\\\"\[\]]")
+
+
 class Reader(ABC):
     """Splits a stream into lines, leaves out ``<think>`` blocks, and hands the rest to `_take`.
 
@@ -54,6 +73,11 @@ class Reader(ABC):
     def in_reply(self) -> bool:
         """Whether what has been read is known to be the reply, and not a draft in reasoning."""
         return self._thinking is not None
+
+    @property
+    def complete(self) -> bool:
+        """Whether the rest of the stream can change nothing."""
+        return self.done and self.in_reply
 
     def begin_reply(self) -> None:
         """Note that the text does not begin in reasoning."""
@@ -237,3 +261,27 @@ def _is_empty(text: str) -> bool:
 def _unwrap(text: str) -> str:
     """`text` without bold marks, or emphasis around the whole of it."""
     return re.sub(r"(?<!\w)\*\*(?=\w)|(?<=\S)\*\*(?![\w(])", "", text).strip(_EMPHASIS)
+
+
+def read_score(value: str) -> Fraction | None:
+    """The confidence in what follows ``Confidence:``, from 0 to 1; None if it is unclear.
+
+    A number is out of 100, unless it gives its own scale or is a decimal of at most 1. A range
+    counts as its lower end. Of words, "certain" is 1 and doubt is 0.
+    """
+    text = _MARKUP.sub("", unicodedata.normalize("NFKC", value[:200]).lower()).strip()
+    if _CERTAIN.fullmatch(text):
+        return Fraction(1)
+    if _DOUBTFUL.match(text):
+        return Fraction(0)
+    found = _SCORE.match(text)
+    if not found or not _COMMENT.match(found["rest"]):
+        return None
+    written = [number for number in (found["number"], found["other"]) if number]
+    low, high = min(map(Fraction, written)), max(map(Fraction, written))
+    if found["scale"]:
+        scale = Fraction(found["scale"])
+    else:
+        decimal = "." in "".join(written) and high <= 1 and not (found["percent"] or found["both"])
+        scale = Fraction(1 if decimal else 100)
+    return low / scale if scale and low <= scale else None

@@ -75,16 +75,6 @@ def bullets(facts: Sequence[str]) -> str:
     return "\n".join(f"- {quote(fact)}" for fact in facts)
 
 
-def evidence(heading: str, facts: Sequence[str]) -> str:
-    """`facts` as a list under `heading`; nothing if there are none."""
-    return f"{heading}\n{bullets(facts)}" if facts else ""
-
-
-def proposal(answer: str) -> str:
-    """The answer that the check is about."""
-    return f"Proposed response: {quote(answer)}"
-
-
 def check_template(stage: str, template: str, *, has_facts: bool) -> None:
     """Raise ValueError unless a user's template has the fields of `stage`, and no others."""
     if not isinstance(template, str):

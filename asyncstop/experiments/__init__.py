@@ -10,8 +10,8 @@ from asyncstop._exports import import_on_use
 if TYPE_CHECKING:
     from asyncstop.experiments._calibration.calibrate import NoThreshold as NoThreshold
     from asyncstop.experiments._calibration.calibrate import calibrate as calibrate
-    from asyncstop.experiments._calibration.file import Calibration as Calibration
-    from asyncstop.experiments._calibration.file import ScoreName as ScoreName
+    from asyncstop.experiments._calibration.calibration import Calibration as Calibration
+    from asyncstop.experiments._calibration.calibration import ScoreName as ScoreName
     from asyncstop.experiments._data.loading import load_questions as load_questions
     from asyncstop.experiments._data.names import Layout as Layout
     from asyncstop.experiments._data.questions import Question as Question
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from asyncstop.experiments.tables import Summary as Summary
 
 _MODULES = {
-    "Calibration": "_calibration.file",
+    "Calibration": "_calibration.calibration",
     "Cell": "_reports.grid",
     "Cheapest": "_replay.summary",
     "Comparison": "_replay.summary",
@@ -65,7 +65,7 @@ _MODULES = {
     "Outcome": "_running.store",
     "RunSummary": "_reports.listing",
     "Replay": "_replay.summary",
-    "ScoreName": "_calibration.file",
+    "ScoreName": "_calibration.calibration",
     "Summary": "tables",
     "Tuning": "_replay.tuning",
     "analyze": "_reports.analysis",

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncstop.cosq._replies import NeedList, ProbeReply, Verdict, declines
-from asyncstop.cosq._scores import read_score
+from asyncstop.cosq._replies import NeedList, ProbeReply, Verdict, declines, read_score
 from asyncstop.cosq.prompts import quote
 
 

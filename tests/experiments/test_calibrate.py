@@ -233,6 +233,18 @@ def test_cosq_threshold(tmp_path):
         found.abstain()
 
 
+def test_cosq_is_calibrated_for_its_own_prompts(tmp_path):
+    """Another probe gives other scores, and so does reading a reply as free of reasoning."""
+    own = {"probe": "{question} {need} Reply with Claim: and Confidence:"}
+    strategy = Strategy(strategy="grounded-cosq", threshold=0, prompts=own)
+    found = calibrate(stored(tmp_path, strategy, score=SCORES), alpha=0.1)
+    assert found.gate(GroundedCoSQ, prompts=own, run_everything=True) == 0.601
+    with pytest.raises(ValueError, match=r"prompts was .* and here is None"):
+        found.strategy(Strategy(strategy="grounded-cosq", threshold=0))
+    with pytest.raises(ValueError, match="plain_replies was False and here is True"):
+        found.gate(GroundedCoSQ, prompts=own, plain_replies=True)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

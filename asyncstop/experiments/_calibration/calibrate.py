@@ -1,10 +1,11 @@
-"""From a labelled run to a `Calibration`."""
+"""From a labelled run, or samples from elsewhere, to a `Calibration`."""
 
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from os import PathLike
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import msgspec
@@ -13,17 +14,24 @@ import scipy
 from asyncstop import _checks
 from asyncstop._voting.settings import VoteSettings
 from asyncstop.errors import AsyncstopError
-from asyncstop.experiments._calibration import policy
 from asyncstop.experiments._calibration.agreement import (
     agreement_range,
     ended_in_order,
     lost_traces,
 )
 from asyncstop.experiments._calibration.bound import Bound, choose_threshold, fewest_answers
-from asyncstop.experiments._calibration.file import Calibration, ScoreName
-from asyncstop.experiments._calibration.labelled import labelled_run
-from asyncstop.experiments._replay.scored import Questions
-from asyncstop.experiments._running.store import Record, StoredRun
+from asyncstop.experiments._calibration.calibration import (
+    Calibration,
+    ScoreName,
+    advice,
+    floor_of,
+    settings_of,
+    vote_settings,
+    without_credentials,
+)
+from asyncstop.experiments._replay.as_run import played_run
+from asyncstop.experiments._replay.scored import PathLike, Questions, Samples
+from asyncstop.experiments._running.store import MANIFEST, Record, StoredRun, read_run
 from asyncstop.results import Reason
 from asyncstop.rules import DeepConf
 from asyncstop.strategies import Strategy
@@ -34,13 +42,15 @@ class NoThreshold(AsyncstopError):
 
 
 class _Answer(NamedTuple):
+    """The least and the most that an answer's score can be, and whether it is wrong."""
+
     low: float
     high: float
     wrong: bool
 
 
 def calibrate(
-    folder: str | PathLike[str],
+    folder: PathLike,
     *,
     alpha: float,
     delta: float = 0.1,
@@ -69,25 +79,25 @@ def calibrate(
     """
     _checks.within("alpha", alpha, "(0, 1)")
     _checks.within("delta", delta, "(0, 1)")
-    run = labelled_run(folder, score, strategy, model, questions)
+    run = _labelled_run(folder, score, strategy, model, questions)
     manifest = run.manifest
-    condition = _only(manifest.conditions) if condition is None else condition
+    if condition is None:
+        condition, *others = manifest.conditions
+        if others:
+            names = ", ".join(manifest.conditions)
+            raise ValueError(f"choose one of the run's conditions with --condition: {names}")
     _checks.one_of("condition", condition, manifest.conditions)
     strategy = run.conditions[condition]
-    strategy = msgspec.structs.replace(strategy, sampling=policy.public(strategy.sampling))
-    settings = policy.of_strategy(strategy)
-    vote = policy.vote_settings(policy.vote_arguments(strategy))
+    strategy = msgspec.structs.replace(strategy, sampling=without_credentials(strategy.sampling))
+    settings = settings_of(strategy)
+    vote = vote_settings(strategy.arguments())
     score = _checked_score(score, settings, vote)
     if strategy.prune == "track" and not strategy.preset:  # Later runs need not record.
         strategy = msgspec.structs.replace(strategy, prune=None)
 
-    # In order of a hash, so that neither the file's order nor the finish order picks the pilots.
-    found = sorted(_questions(run, condition, score, vote), key=lambda pair: pair[:2])
-    distinct = {digest: answer for digest, _, answer in found}
-    if not distinct:
-        raise ValueError("calibration needs gold answers, and this run's questions have none")
-    answers = [answer for answer in distinct.values() if answer]
-    floor = policy.floor_of(score, settings)
+    distinct = _distinct_answers(run, condition, score, vote)
+    answers = [answer for answer in distinct if answer]
+    floor = floor_of(score, settings)
     # Where a score is only bounded, assume the worst: that can only raise each p-value.
     scores = [answer.high if answer.wrong else answer.low for answer in answers]
     wrong = [answer.wrong for answer in answers]
@@ -95,7 +105,7 @@ def calibrate(
     bounded = sum(answer.low < answer.high for answer in answers)
     if bound is None or not bound.passed:
         why = _why_not(bound, len(answers), len(distinct), alpha, delta)
-        raise NoThreshold(" ".join([why, *policy.advice(score, settings, bounded)]))
+        raise NoThreshold(" ".join([why, *advice(score, settings, bounded)]))
     return Calibration(
         score=score,
         threshold=bound.threshold,
@@ -113,12 +123,46 @@ def calibrate(
     )
 
 
-def _only(conditions: Sequence[str]) -> str:
-    if len(conditions) > 1:
+def _labelled_run(
+    path: PathLike,
+    score: str | None,
+    strategy: Strategy | None,
+    model: str | None,
+    questions: Questions | None,
+) -> StoredRun:
+    """The run at `path`, or the one that `strategy` would have made of the samples there.
+
+    Raises:
+        ValueError: The samples cannot stand in for such a run; the message gives the fix.
+    """
+    if Path(path, MANIFEST).is_file():
+        if strategy or model or questions:
+            raise ValueError(
+                "a run has its own model, policy and questions: those flags are only for samples"
+            )
+        return read_run(path)
+    strategy = strategy or Strategy()
+    if strategy.strategy not in ("vote", "majority"):
+        raise ValueError(f"samples can be calibrated for a vote, not for {strategy.strategy}")
+    arguments = strategy.arguments()
+    samples = Samples([path], strategy.extract, questions, [arguments.get("vote")])
+    budget = arguments.get("max_traces", samples.budget)
+    if short := samples.shorter_than(budget):
         raise ValueError(
-            f"choose one of the run's conditions with --condition: {', '.join(conditions)}"
+            f"{short}, and a smaller vote would score differently: "
+            "sample them again, or lower --max-traces"
         )
-    return conditions[0]
+    # With `abstain` a vote waits for its traces in order, so its scores are exact.
+    strategy = msgspec.structs.replace(
+        strategy,
+        max_traces=budget,
+        abstain=strategy.abstain or ("confidence" if score == "confidence" else "agreement"),
+        extract="math" if "math" in samples.extractors else strategy.extract,
+    )
+    run = played_run(samples, str(path), {"vote": strategy})
+    if not (model := model or run.manifest.model):
+        raise ValueError(f"{path} does not say which model made its samples: name it with --model")
+    return replace(run, manifest=msgspec.structs.replace(run.manifest, model=model))
 
 
 def _checked_score(
@@ -158,30 +202,30 @@ def _checked_score(
     return score
 
 
-def _questions(
+def _distinct_answers(
     run: StoredRun, condition: str, score: ScoreName, vote: VoteSettings
-) -> Iterator[tuple[bytes, str, _Answer | None]]:
-    """Each labelled question's digest and id, and its answer if it gave one."""
+) -> list[_Answer | None]:
+    """The answer to each distinct labelled question; None where none was given."""
+    found: dict[tuple[bytes, str], _Answer | None] = {}
     finished = failed = 0
     for record in run.records():
         if record.condition == condition and record.repeat == 0:
             failed += record.outcome == "failed"
             finished += record.outcome != "failed"
             if record.gold:
-                text = json.dumps(
-                    [record.question or record.id, sorted(record.options), *record.history]
-                )
-                yield (
-                    hashlib.sha256(text.encode()).digest(),
-                    record.id,
-                    _answer(record, score, vote),
-                )
+                asked = [record.question or record.id, sorted(record.options), *record.history]
+                digest = hashlib.sha256(json.dumps(asked).encode()).digest()
+                found[digest, record.id] = _answer(record, score, vote)
     if finished < (planned := run.manifest.questions):
         raise ValueError(
             f"only {finished:,} of the run's {planned:,} questions have finished "
             f"({failed:,} failed), and the rest may be the hard ones: give the same run command "
             "again to complete it"
         )
+    if not found:
+        raise ValueError("calibration needs gold answers, and this run's questions have none")
+    # In order of a hash, so that neither the file's order nor the finish order picks the pilots.
+    return list({digest: found[digest, id] for digest, id in sorted(found)}.values())
 
 
 def _answer(record: Record, score: ScoreName, vote: VoteSettings) -> _Answer | None:

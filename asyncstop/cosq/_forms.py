@@ -2,31 +2,24 @@
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar, final, get_args
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, final
 
 from asyncstop import _checks
 from asyncstop._voting.settings import VoteSettings
 from asyncstop.answers import Choice, FinalAnswer
 from asyncstop.cosq import prompts as wording
+from asyncstop.cosq._calls import Calls
 from asyncstop.cosq._coordinator import SelfQuestioning
-from asyncstop.cosq._gates import AGGREGATORS, Aggregator, Gate, OnEmpty
-from asyncstop.cosq._plan import MAX_NEEDS, Form, Plan
+from asyncstop.cosq._gates import Aggregator, Gate, OnEmpty
+from asyncstop.cosq._questioning import Form, Questioning
 from asyncstop.cosq._records import CoSQResult
 from asyncstop.driver import Run
 from asyncstop.policy import Policy
 from asyncstop.sources import Model, as_messages
 
 _EVERY_GATE = frozenset(
-    {
-        "threshold",
-        "evidence",
-        "max_needs",
-        "gate_only",
-        "run_everything",
-        "plain_replies",
-        "prompts",
-    }
+    {"threshold", "max_needs", "gate_only", "run_everything", "plain_replies", "prompts"}
 )
 
 
@@ -80,8 +73,14 @@ class CoSQ(Run):
         TypeError: An argument is of the wrong kind.
     """
 
-    takes: ClassVar[frozenset[str]] = _EVERY_GATE | {"aggregator", "on_empty"}
-    _form: ClassVar[Form | None]
+    takes: ClassVar[frozenset[str]] = _EVERY_GATE | {
+        "aggregator",
+        "evidence",
+        "on_empty",
+        "prompts",
+    }
+    _form: ClassVar[Form]
+    _gate: ClassVar[Gate | None]
 
     def __init__(
         self,
@@ -118,7 +117,7 @@ class CoSQ(Run):
             raise ValueError(f"question must be some text, not {question!r}")
         if not isinstance(options, Sequence):
             raise TypeError(f"options must be a list of texts, not {options!r}")
-        form = self._configure(
+        gate = self._gate_with(
             threshold=threshold,
             aggregator=aggregator,
             evidence=evidence,
@@ -138,50 +137,48 @@ class CoSQ(Run):
         if instruction is None:
             marking = answering.extractor.instruction or default.instruction
             instruction = f"{wording.THINK} {marking}"
-        plan = Plan(
+        calls = Calls(
             model=model,
             question=question,
             options=tuple(options),
             preamble=as_messages(preamble) if preamble else (),
             sampling=dict(sampling or {}),
-            instruction=instruction,
-            form=form,
-            max_needs=max_needs or 20,
-            gate_only=gate_only,
-            run_everything=run_everything,
+            templates=self._templates(prompts or {}, gate),
             plain_replies=plain_replies,
-            templates=_templates(prompts or {}, form, gate_only=gate_only),
             concurrency=concurrency,
             seed=seed,
-            answering=answering,
         )
+        questioning = gate and Questioning(calls, self._form, gate)
         super().__init__(
-            SelfQuestioning(plan),
+            SelfQuestioning(calls, questioning, answering, instruction),
             deadline=deadline,
             token_budget=token_budget,
             token_events=token_events,
         )
 
     @classmethod
-    def _configure(cls, **arguments: Any) -> Form | None:
-        """This form, with those of its `arguments` that are not None."""
+    def _gate_with(cls, **arguments: Any) -> Gate | None:
+        """This form's gate, with those of its `arguments` that are not None."""
         given = {name: value for name, value in arguments.items() if value is not None}
-        for name, value in given.items():
-            if name not in cls.takes:
-                raise ValueError(f"{name} does not apply to {cls.__name__}")
-            if name in ("threshold", "evidence", "critical_mean", "critical_minimum"):
-                _checks.within(name, value, "[0, 1]")
-        _checks.one_of("aggregator", given.get("aggregator", "mean"), AGGREGATORS)
-        _checks.one_of("on_empty", given.get("on_empty", "abstain"), get_args(OnEmpty))
-        _checks.whole("max_needs", given.get("max_needs", 1), 1, MAX_NEEDS)
-        if "evidence" in given and "gate_only" in given:
+        if others := [name for name in given if name not in cls.takes]:
+            raise ValueError(f"{others[0]} does not apply to {cls.__name__}")
+        if "evidence" in given and given.get("gate_only"):
             raise ValueError("evidence does not apply with gate_only, whose answer uses none")
-        if (form := cls._form) is None:
-            return None
-        gate = replace(
-            form.gate, **{f.name: given[f.name] for f in fields(Gate) if f.name in given}
-        )
-        return replace(form, gate=gate, evidence=given.get("evidence", form.evidence))
+        return cls._gate and replace(cls._gate, **given)
+
+    @classmethod
+    def _templates(cls, given: Mapping[str, str], gate: Gate | None) -> dict[str, str]:
+        """The user's prompts, checked against the stages that this form has."""
+        if not isinstance(given, Mapping):
+            raise TypeError(f"prompts must map stages to templates, not {given!r:.80}")
+        has_facts = gate is not None and not gate.gate_only
+        stages = ["needs", "probe", "answer"] if gate else ["answer"]
+        if has_facts and cls._form.adaptive:
+            stages.append("check")
+        for stage, template in given.items():
+            _checks.one_of("a stage in prompts", stage, stages)
+            wording.check_template(stage, template, has_facts=has_facts)
+        return dict(given)
 
     if TYPE_CHECKING:
 
@@ -199,7 +196,8 @@ class GroundedCoSQ(CoSQ):
     By default the minimum score must reach 0.8, and `evidence` is 0.8. See `CoSQ`.
     """
 
-    _form = Form(gate=Gate(0.8, "minimum"), probe=wording.CLAIM_PROBE)
+    _form = Form(wording.CLAIM_PROBE)
+    _gate = Gate(0.8, "minimum")
 
 
 @final
@@ -209,7 +207,8 @@ class CriticalCoSQ(CoSQ):
     By default the mean score must reach 0.7, and `evidence` is 0.4. See `CoSQ`.
     """
 
-    _form = Form(gate=Gate(0.7, "mean"), probe=wording.CLAIM_PROBE, evidence=0.4, tagged=True)
+    _form = Form(wording.CLAIM_PROBE, tagged=True)
+    _gate = Gate(0.7, "mean", evidence=0.4)
 
 
 @final
@@ -221,20 +220,17 @@ class AdaptiveCoSQ(CoSQ):
     `CoSQ`.
     """
 
-    takes = _EVERY_GATE | {"critical_mean", "critical_minimum"}
-    _form = Form(
-        gate=Gate(0.6, "mean", critical_mean=0.65, critical_minimum=0.4),
-        probe=wording.ROLE_PROBE,
-        evidence=0.4,
-        adaptive=True,
-    )
+    takes = _EVERY_GATE | {"evidence", "critical_mean", "critical_minimum"}
+    _form = Form(wording.ROLE_PROBE, adaptive=True)
+    _gate = Gate(0.6, "mean", evidence=0.4, critical_mean=0.65, critical_minimum=0.4)
 
 
 @final
 class GradedCoSQ(CoSQ):
     """Gets a score for every need, but no claim. The defaults are those of `GroundedCoSQ`."""
 
-    _form = Form(gate=Gate(0.8, "minimum"), probe=wording.GRADED_PROBE, claims=False)
+    _form = Form(wording.GRADED_PROBE, claims=False)
+    _gate = Gate(0.8, "minimum")
 
 
 @final
@@ -244,8 +240,9 @@ class BinaryCoSQ(CoSQ):
     The score is the share of needs that it is certain of, which by default must be 1. See `CoSQ`.
     """
 
-    takes = _EVERY_GATE - {"evidence"} | {"on_empty"}
-    _form = Form(gate=Gate(1.0, "mean"), probe=wording.BINARY_PROBE, claims=False, binary=True)
+    takes = _EVERY_GATE | {"on_empty"}
+    _form = Form(wording.BINARY_PROBE, claims=False, binary=True)
+    _gate = Gate(1.0, "mean")
 
 
 @final
@@ -253,20 +250,7 @@ class AbstainingCoT(CoSQ):
     """The control: one chain of thought that may say "I don't know", with no gate. See `CoSQ`."""
 
     takes = frozenset({"prompts"})
-    _form = None
-
-
-def _templates(given: Mapping[str, str], form: Form | None, *, gate_only: bool) -> dict[str, str]:
-    """The user's prompts, checked against the stages that this form has."""
-    if not isinstance(given, Mapping):
-        raise TypeError(f"prompts must map stages to templates, not {given!r:.80}")
-    stages = ["needs", "probe", "answer"] if form else ["answer"]
-    if form and form.adaptive and not gate_only:
-        stages.append("check")
-    for stage, template in given.items():
-        _checks.one_of("a stage in prompts", stage, stages)
-        wording.check_template(stage, template, has_facts=bool(form) and not gate_only)
-    return dict(given)
+    _gate = None
 
 
 def _answering(voting: Policy | Mapping[str, Any] | None, **shared: Any) -> VoteSettings:
