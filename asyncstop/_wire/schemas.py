@@ -2,12 +2,13 @@
 
 import copy
 import re
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Literal
 
 from asyncstop._schemas import MARK, resolve
 from asyncstop._wire.api import Json
 from asyncstop.answers import JSON
+from asyncstop.turns import ANY_OBJECT
 
 _LIMITS = {
     "minimum": "at least {}",
@@ -45,6 +46,16 @@ def response_format(annotation: Any) -> Json:
         "type": "json_schema",
         "json_schema": {"name": name, "schema": schema, "strict": strict},
     }
+
+
+def requested_schema(form: object) -> Mapping[str, Any] | Literal[False]:
+    """The schema of the JSON that a `response_format` asks for; False if it asks for text."""
+    match form:
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} if schema:
+            return schema
+        case {"type": "json_schema" | "json_object"}:
+            return ANY_OBJECT
+    return False
 
 
 def for_anthropic(schema: Json) -> Json:

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import sys
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,8 +14,7 @@ import msgspec
 from aiohttp import web
 
 from asyncstop._wire.serving import ApiError, Json, invalid
-from asyncstop.gateway._errors import busy
-from asyncstop.gateway._items import RecentItems
+from asyncstop.gateway._response import busy
 
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
@@ -28,6 +28,9 @@ _CONNECTION = 2**15
 
 _COPIES = 3
 """A prompt is held as it was decoded, as the backend's own copy, and as the bytes to send."""
+
+_ITEM_OVERHEAD = 1024
+"""The bytes that a kept item's Python objects take beyond its JSON."""
 
 
 @dataclass(slots=True, eq=False)
@@ -101,6 +104,37 @@ class Memory:
         if self._uncollected > self._limit / 8:
             self._uncollected = 0
             asyncio.get_running_loop().call_later(0.01, gc.collect)
+
+
+class RecentItems:
+    """The latest `limit` bytes of the Responses API's output, for requests that refer to it by id.
+
+    Vercel's AI SDK sends an ``item_reference`` in place of each earlier reply, unless it is told
+    not to. Item ids are random, so only a client that received an item can refer to it.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._free = limit
+        self._items: OrderedDict[str, tuple[Json, int]] = OrderedDict()
+
+    def keep(self, items: list[Json]) -> None:
+        for item in items:
+            size = _ITEM_OVERHEAD + len(msgspec.json.encode(item))
+            self._items[item["id"]] = (item, size)
+            self._free -= size
+        while self._free < 0:
+            _, (_, size) = self._items.popitem(last=False)
+            self._free += size
+
+    def resolve(self, body: Json) -> None:
+        """Replace each reference in a request's `input` by its item, if that is still here."""
+        entries = body.get("input")
+        for position, entry in enumerate(entries if isinstance(entries, list) else ()):
+            match entry:
+                case {"id": str(item_id), **rest} if item_id in self._items:
+                    if not rest or rest.get("type") == "item_reference":
+                        self._items.move_to_end(item_id)
+                        body["input"][position], _ = self._items[item_id]
 
 
 async def read_json(request: web.Request, memory: Memory, claim: Claim, items: RecentItems) -> Json:

@@ -18,13 +18,19 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
+from asyncstop._wire.serving import Counts
 from asyncstop.gateway._body import Memory
 from asyncstop.gateway._models import Upstream
-from asyncstop.gateway._report import bill
 from asyncstop.results import Result, Trace
 from asyncstop.stats import Stats
 
 _SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
+
+
+def bill(traces: Sequence[Trace]) -> Counts:
+    """The tokens of all these traces."""
+    each = ((t.prompt_tokens, t.tokens, t.cache_read_tokens, t.cache_write_tokens) for t in traces)
+    return Counts(*map(sum, zip(*each, strict=True)))
 
 
 class Metrics:

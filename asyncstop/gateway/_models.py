@@ -5,17 +5,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias, final
 
-import msgspec
-
 from asyncstop import _checks
-from asyncstop._wire.serving import ApiError, Json, present, take_apart
+from asyncstop._wire.serving import ApiError
 from asyncstop.backends import Limits, limited
-from asyncstop.gateway._errors import busy
-from asyncstop.gateway._planner import Planner
+from asyncstop.gateway._response import busy
 from asyncstop.policy import Policy
-from asyncstop.sources import Model, Source
+from asyncstop.sources import NEARLY_ZERO, Model, Source
 from asyncstop.stats import Stats
 from asyncstop.strategies import Rules
+from asyncstop.turns import check_options
 
 MAX_REQUESTS = 256
 MAX_STREAMS = 1024
@@ -66,38 +64,38 @@ class ServedModel:
             _checks.whole("max_tokens", self.max_tokens)
         if isinstance(self.pass_fields, str):
             raise TypeError(f"pass_fields must be a list of names, not {self.pass_fields!r}")
-        _planner(self, self.model)
+        if self.temperature is not None:
+            _checks.within("temperature", self.temperature, f"({NEARLY_ZERO}, inf)")
+        check_options(**_options(self))
 
 
-def _planner(served: ServedModel, model: Model) -> Planner:
+def _options(served: ServedModel) -> dict[str, Any]:
     options = Policy.combine(served.policy, {}) | (served.rules or Rules()).arguments()
-    return Planner(model, options, served.temperature, served.max_tokens, served.pass_fields)
+    return {"max_traces": Policy().max_traces} | options
 
 
 class Upstream:
-    """A `ServedModel` with its queue, its requests in progress and the totals of its votes."""
+    """A `ServedModel` in service.
+
+    Attributes:
+        model: The model, behind its queue.
+        options: The operator's options for each `Turn`.
+    """
 
     def __init__(self, name: str, served: ServedModel) -> None:
+        self.name, self.served, self.options = name, served, _options(served)
         # `max_requests` sheds load, so the queue needs no cap of its own.
         self.limits = served.limits or Limits(concurrency=served.max_streams)
-        model = served.model if served.limits else limited(served.model, self.limits, retries=0)
-        self.name, self.served = name, served
-        self.planner = _planner(served, model)
+        self.model = (
+            served.model if served.limits else limited(served.model, self.limits, retries=0)
+        )
         self.in_progress = 0
         self.stats = Stats()
-
-    @property
-    def is_full(self) -> bool:
-        return self.in_progress >= self.served.max_requests
-
-    def refusal(self) -> ApiError:
-        return busy(f"The model is serving its limit of {self.served.max_requests} requests.")
 
     @contextmanager
     def admit(self) -> Iterator[None]:
         """Count a request towards `max_requests` during the block, or raise `ApiError`."""
-        if self.is_full:
-            raise self.refusal()
+        check_room([self])
         self.in_progress += 1
         try:
             yield
@@ -105,13 +103,11 @@ class Upstream:
             self.in_progress -= 1
 
 
-class _Embedding(msgspec.Struct):
-    input: str | list[Any]
-    model: str = ""
-    dimensions: int | None = None
-    encoding_format: str | None = None
-    input_type: str | None = None
-    user: str | None = None
+def check_room(upstreams: list[Upstream]) -> None:
+    """Raise `ApiError` unless one of these could take another request."""
+    if all(each.in_progress >= each.served.max_requests for each in upstreams):
+        limit = upstreams[0].served.max_requests
+        raise busy(f"The model is serving its limit of {limit} requests.")
 
 
 class Models:
@@ -132,21 +128,3 @@ class Models:
             return upstream
         message = f"There is no model {name[:100]!r}. Ask for one of: {', '.join(self._by_name)}."
         raise ApiError(404, "model_not_found", message, param="model")
-
-    def check_room(self) -> None:
-        """Raise `ApiError` if no model could take another request."""
-        if all(upstream.is_full for upstream in self.upstreams):
-            raise self.upstreams[0].refusal()
-
-    def embeddings(self, body: Json) -> tuple[Upstream, Source]:
-        """Where a request for embeddings goes, and its response, or raise `ApiError`."""
-        request, unknown = take_apart(body, _Embedding, {})
-        upstream = self.find(request.model)
-        if upstream.served.embeddings is None:
-            message = f"The model {upstream.name!r} has no upstream that gives embeddings."
-            raise ApiError(404, "model_not_found", message, param="model")
-        fields = upstream.planner.allowed(unknown) | msgspec.structs.asdict(request)
-        # Another model's vectors would be of no use, so a name that is not ours is passed on.
-        if request.model in ("", upstream.name):
-            del fields["model"]
-        return upstream, upstream.served.embeddings(**present(**fields))

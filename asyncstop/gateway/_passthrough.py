@@ -1,9 +1,9 @@
 """`PassThrough`: a run with no vote, whose samples go to the client as they arrive."""
 
 import random
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,38 +14,47 @@ from asyncstop.errors import AllTracesFailed, SetupError
 from asyncstop.results import Reason, Result, Status
 from asyncstop.sources import Chunk, Finish, Source, TraceRequest, describe, trace_seed
 
-Send = Callable[[Chunk], Awaitable[None]]
+
+class Unvoted(NamedTuple):
+    """A request that gets no vote, and its limits.
+
+    Attributes:
+        why: Why there is no vote.
+        samples: How many to draw.
+        copies: How many of the reply's choices each sample fills. One fills them all if they would
+            all be the same.
+    """
+
+    source: Source
+    why: str = ""
+    samples: int = 1
+    copies: int = 1
+    seed: int | None = None
+    concurrency: int | None = None
+    deadline: float | None = None
+    token_budget: int | None = None
 
 
 class PassThrough:
-    """Draws `n` samples, in one request if the source can. A failure of any ends the run.
+    """Draws the samples, in one request if the source can. A failure of any ends the run.
 
     Args:
-        send: Takes each chunk. Reading of that stream pauses until it returns.
-        why: Why there is no vote.
-        concurrency: The most samples under way at once.
+        write: Takes each chunk, with its `choice` as the client counts them.
+        drain: Sends what has been written. Reading of that stream pauses until it returns.
     """
 
     _ledger: Ledger
     _decide: Callable[[Result], None]
 
     def __init__(
-        self,
-        source: Source,
-        send: Send,
-        why: str = "",
-        *,
-        n: int = 1,
-        seed: int | None = None,
-        concurrency: int | None = None,
+        self, plan: Unvoted, write: Callable[[Chunk], None], drain: Callable[[], Awaitable[None]]
     ) -> None:
-        self._source, self._send, self._why, self._n = source, send, why, n
-        self._seed = random.getrandbits(63) if seed is None else seed
-        self._room = concurrency or n
-        self._unsent = list(range(n))
-        self._unfinished = set(range(n))
+        self._plan, self._write, self._drain = plan, write, drain
+        self._seed = random.getrandbits(63) if plan.seed is None else plan.seed
+        self._room = plan.concurrency or plan.samples
+        self._unsent = list(range(plan.samples))
+        self._unfinished = set(self._unsent)
         self._traces: list[LiveTrace] = []
-        self._outbox: deque[Chunk] = deque()
         self._drafted: Counter[int] = Counter()
 
     def start(self, ledger: Ledger, decide: Callable[[Result], None]) -> None:
@@ -53,25 +62,21 @@ class PassThrough:
         self._launch()
 
     def interrupt(self, reason: Reason) -> None:
-        self._outbox += [Chunk(finish_reason=Finish.LENGTH, choice=i) for i in self._unfinished]
-        detail, traces = f"not voted on: {self._why}", self._ledger.close_all()
+        for index in self._unfinished:
+            self._pass_on(Chunk(finish_reason=Finish.LENGTH), index)
+        detail, traces = f"not voted on: {self._plan.why}", self._ledger.close_all()
         self._decide(Result(reason=reason, detail=detail, traces=traces))
 
     def standing(self) -> tuple[Any, tuple[()]]:
         return None, ()
 
-    async def drain(self) -> None:
-        """Send the chunks that are waiting. Call it once more when the run has ended."""
-        while self._outbox:
-            await self._send(self._outbox.popleft())
-
     def _launch(self) -> None:
         """Send the unsent samples that there is room for. One request takes consecutive ones."""
-        ledger, source, unsent = self._ledger, self._source, self._unsent
+        ledger, source, unsent = self._ledger, self._plan.source, self._unsent
         profile = describe(source).profile
         while unsent and self._room and ledger.may_send(source):
             most = min(profile.max_n if profile else 1, self._room)
-            indices = [i for place, i in enumerate(unsent[:most]) if i == unsent[0] + place]
+            indices = [i for offset, i in enumerate(unsent[:most]) if i == unsent[0] + offset]
             del unsent[: len(indices)]
             self._room -= len(indices)
             while len(self._traces) <= indices[-1]:
@@ -83,7 +88,7 @@ class PassThrough:
             traces = [self._traces[index] for index in indices]
             call = ledger.send(TraceRequest(indices[0], traces[0].seed), traces)
             # Someone is waiting for each token, so backends must not treat it as a vote's sample.
-            call.request.run_order, call.drain = 0, self.drain
+            call.request.run_order, call.drain = 0, self._drain
 
     def _received(self, trace: LiveTrace, chunk: Chunk) -> None:
         """Prose that may precede a tool call comes as drafts, and again in the last chunk."""
@@ -97,7 +102,11 @@ class PassThrough:
                 chunk = replace(chunk, payload={**message, "content": None})
             finish = Finish.of(chunk.finish_reason)
             chunk = replace(chunk, text=chunk.text[drafted:], finish_reason=finish)
-        self._outbox.append(replace(chunk, choice=trace.index) if self._n > 1 else chunk)
+        self._pass_on(chunk, trace.index)
+
+    def _pass_on(self, chunk: Chunk, index: int) -> None:
+        for choice in range(index, index + self._plan.copies):
+            self._write(chunk if chunk.choice == choice else replace(chunk, choice=choice))
 
     def _closed(self, trace: LiveTrace) -> None:
         if self._ledger.over:

@@ -1,11 +1,11 @@
 """Reading a chat request. Each field is acted on, sent upstream, listed as ignored, or refused."""
 
 from collections.abc import Set
-from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import asdict, replace
 
 from asyncstop._wire.serving import Json, invalid, unsupported, validate
 from asyncstop.strategies import TurnRules
@@ -107,14 +107,17 @@ class _HasFunction(msgspec.Struct):
     function: _Function
 
 
-class _Tools(msgspec.Struct):
-    tools: list[_HasFunction] = []
-
-
 class _Message(msgspec.Struct):
     role: str
     content: str | list[Json] | None = None
     tool_calls: list[_HasFunction] | None = None
+
+
+class _Shapes(msgspec.Struct):
+    """What the gateway relies on inside the messages and tools, which go upstream as they are."""
+
+    messages: list[_Message]
+    tools: list[_HasFunction] = []
 
 
 class _Policy(TurnRules, frozen=True, kw_only=True):
@@ -128,7 +131,7 @@ class _StreamOptions(msgspec.Struct):
 class _Own(msgspec.Struct):
     """What the gateway acts on itself."""
 
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+    messages: Annotated[list[Json], Meta(min_length=1)]
     model: str = ""
     stream: bool = False
     stream_options: _StreamOptions | None = None
@@ -140,34 +143,23 @@ class _Own(msgspec.Struct):
 _KNOWN = {*_Settings.__struct_fields__, *_Own.__struct_fields__, *_IGNORED}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Chat:
+class Chat(_Own, kw_only=True):
     """A valid request.
 
     Attributes:
         settings: For the model.
-        rules: What it changes in the operator's policy.
-        opts_out: Whether it wants no vote.
-        progress: Whether it wants to hear how the vote is going; None if it does not say.
         ignored: The names of its fields that have no effect here.
         unknown: Its other fields, which go upstream only if the operator allows them.
     """
 
-    model: str
-    messages: list[Json]
     settings: Json
-    rules: TurnRules
-    opts_out: bool
-    progress: bool | None
-    n: int
-    seed: int | None
-    stream: bool
     ignored: list[str]
     unknown: Json
 
     @property
-    def has_policy(self) -> bool:
-        return self.rules != TurnRules()
+    def rules(self) -> _Policy:
+        """What it changes in the operator's policy, and whether it wants progress events."""
+        return self.asyncstop if isinstance(self.asyncstop, _Policy) else _Policy()
 
     def hints(self) -> set[str]:
         """The names of its fields that may be left out if the upstream refuses them."""
@@ -208,19 +200,10 @@ def read_chat(body: Json) -> Chat:
     for tool in given.tools:
         if tool.get("type") != "function":
             raise unsupported(f"A tool of type {tool.get('type')!r}", "use functions", "tools")
-    validate(fields, _Tools)
-    policy = own.asyncstop if isinstance(own.asyncstop, _Policy) else _Policy()
-    rules = {name: getattr(policy, name) for name in TurnRules.__struct_fields__}
+    validate(fields, _Shapes)
     return Chat(
-        model=own.model,
-        messages=fields["messages"],
+        **asdict(own),
         settings=msgspec.to_builtins(given),
-        rules=TurnRules(**rules),
-        opts_out=own.asyncstop is False,
-        progress=policy.progress,
-        n=own.n,
-        seed=own.seed,
-        stream=own.stream,
         ignored=[name for name in fields if name in _IGNORED],
         unknown={name: value for name, value in fields.items() if name not in _KNOWN},
     )

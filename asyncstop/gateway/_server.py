@@ -4,8 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Self, final
@@ -22,20 +21,20 @@ from asyncstop._wire.messages.server import MESSAGES
 from asyncstop._wire.responses.server import RESPONSES, ResponsesEncoder
 from asyncstop._wire.serving import ApiError, Json, ServedApi
 from asyncstop.gateway._access import KEY_VARIABLE, Access
-from asyncstop.gateway._body import Claim, Memory, read_json
-from asyncstop.gateway._errors import api_error, shutting_down
-from asyncstop.gateway._items import RecentItems
+from asyncstop.gateway._body import Memory, RecentItems, read_json
 from asyncstop.gateway._metrics import Metrics
-from asyncstop.gateway._models import Models, ServedModel
+from asyncstop.gateway._models import Models, ServedModel, check_room
+from asyncstop.gateway._planner import plan_embeddings
 from asyncstop.gateway._replier import Replier
 from asyncstop.gateway._request import read_chat
-from asyncstop.gateway._response import ResponseWriter
+from asyncstop.gateway._response import ResponseWriter, api_error, shutting_down
 from asyncstop.sources import Model
 
 CLIENT_LEFT = 499
 """The status in the metrics for a client that left first, as in nginx's logs."""
 
 _WRITER = web.RequestKey("writer", ResponseWriter)
+_Answer = Callable[[Json, ResponseWriter], Awaitable[web.StreamResponse]]
 
 
 def _is_safe_to_log(record: logging.LogRecord) -> bool:
@@ -129,9 +128,10 @@ class Gateway:
         app = web.Application(middlewares=[self._serve], client_max_size=self._max_body)
         responses = RESPONSES._replace(encoder=partial(ResponsesEncoder, keep=self._items.keep))
         for api in (CHAT, responses, MESSAGES):
-            app.router.add_post(f"/v1/{api.path}", partial(self._converse, api))
+            converse = partial(self._converse, api)
+            app.router.add_post(f"/v1/{api.path}", partial(self._post, converse))
         app.router.add_get("/v1/responses", _refuse_websocket)
-        app.router.add_post("/v1/embeddings", self._embed)
+        app.router.add_post("/v1/embeddings", partial(self._post, self._embed))
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_get("/v1/models/{model:.+}", self._show_model)
         app.router.add_get("/health", self._health)
@@ -178,57 +178,53 @@ class Gateway:
     async def _serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Surrounds every request, those for unknown paths included."""
         is_anthropic = "/messages" in request.path or "Anthropic-Version" in request.headers
-        writer = request[_WRITER] = ResponseWriter(request, MESSAGES if is_anthropic else CHAT)
+        api = MESSAGES if is_anthropic else CHAT
+        writer = request[_WRITER] = ResponseWriter(request, api, self._heartbeat)
         status = CLIENT_LEFT
         try:
             self._access.check(request)
             if self._draining:
                 raise shutting_down()
             response = await handler(request)
-            status = response.status
+            status = CLIENT_LEFT if writer.client_left else response.status
             return response
         except Exception as error:
-            if request.transport is None or request.transport.is_closing():
-                return web.Response(status=status)  # The client has left.
+            if writer.client_left:
+                return web.Response(status=status)
             told = api_error(error, request)
             status = told.status
             return await writer.fail(told)
         finally:
             self._metrics.count_request(request, status)
 
-    async def _converse(self, api: ServedApi, request: web.Request) -> web.StreamResponse:
-        writer = request[_WRITER]
-        with self._claim_memory() as claim:
-            body = await read_json(request, self._memory, claim, self._items)
-            chat = read_chat(api.to_chat(body))
-            upstream = self._models.find(chat.model)
-            writer.encoder = encoder = api.encoder(body | {"stream": chat.stream}, upstream.name)
-            del body  # A translated prompt may be a copy.
-            with upstream.admit():
-                replier = Replier(upstream, writer, self._metrics, self._heartbeat)
-                return await replier.answer(chat, encoder)
-
-    async def _embed(self, request: web.Request) -> web.StreamResponse:
-        with self._claim_memory() as claim:
-            body = await read_json(request, self._memory, claim, self._items)
-            upstream, source = self._models.embeddings(body)
-            with upstream.admit():
-                replier = Replier(upstream, request[_WRITER], self._metrics, self._heartbeat)
-                return await replier.forward(source)
-
-    @contextmanager
-    def _claim_memory(self) -> Iterator[Claim]:
-        """A request's claim on memory, until the block ends or a drain ends it."""
-        self._models.check_room()  # So that a refused request's body is never read.
+    async def _post(self, answer: _Answer, request: web.Request) -> web.StreamResponse:
+        """Read a request's body and `answer` it, unless a shutdown ends it first."""
+        check_room(self._models.upstreams)  # So that a refused request's body is never read.
         with anyio.CancelScope() as scope, self._memory.claim() as claim:
             self._in_progress.add(scope)
             try:
-                yield claim
+                # The body gets no name here, so that `answer` can free it.
+                reading = read_json(request, self._memory, claim, self._items)
+                return await answer(await reading, request[_WRITER])
             finally:
                 self._in_progress.remove(scope)
                 self._request_ended.set()
-        if scope.cancelled_caught:
-            raise shutting_down()
+        raise shutting_down()
+
+    async def _converse(
+        self, api: ServedApi, body: Json, writer: ResponseWriter
+    ) -> web.StreamResponse:
+        chat = read_chat(api.to_chat(body))
+        upstream = self._models.find(chat.model)
+        writer.encoder = encoder = api.encoder(body | {"stream": chat.stream}, upstream.name)
+        del body  # A translated prompt may be a copy.
+        with upstream.admit():
+            return await Replier(upstream, writer, self._metrics).answer(chat, encoder)
+
+    async def _embed(self, body: Json, writer: ResponseWriter) -> web.StreamResponse:
+        upstream, source = plan_embeddings(body, self._models)
+        with upstream.admit():
+            return await Replier(upstream, writer, self._metrics).forward(source)
 
     async def _list_models(self, request: web.Request) -> web.Response:
         cards = [self._card(upstream.name) for upstream in self._models.upstreams]
