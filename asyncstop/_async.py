@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import anyio
 import anyio.abc
+import anyio.lowlevel
 
 T = TypeVar("T")
 
@@ -64,6 +65,31 @@ class Signal:
         if self._event is not None:
             self._event.set()
             self._event = None
+
+
+class Wakeup:
+    """Wakes the task that made it, from any thread, on asyncio or trio.
+
+    anyio's own calls from a thread wait for the loop, so one stalled loop would stall the caller.
+    """
+
+    def __init__(self) -> None:
+        loop: Any = anyio.lowlevel.current_token().native_token
+        self._call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
+        self._thread = threading.get_ident()
+        self._event = anyio.Event()
+
+    async def wait(self) -> None:
+        """Wait for a `wake`. Return at once if there has been one since the last wait."""
+        await self._event.wait()
+        self._event = anyio.Event()
+
+    def wake(self) -> None:
+        """End the wait, without blocking. Raises RuntimeError if the task's loop has ended."""
+        if threading.get_ident() == self._thread:
+            self._event.set()
+        else:
+            self._call_soon(lambda: self._event.set())
 
 
 _idle_loops: list[asyncio.AbstractEventLoop] = []

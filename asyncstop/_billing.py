@@ -2,10 +2,17 @@
 
 Servers report usage at the end of a reply, so a cancelled trace has only the tokens that we
 received. That is far too few for a model whose reasoning is billed but not streamed. Finished
-traces show how much output is hidden, and how fast the model writes.
+traces show how much output is hidden, and how fast the model writes. Until one has finished, a
+silent trace on a paid backend is assumed to have been reasoning, and is estimated again later.
 """
 
 from dataclasses import dataclass
+
+ASSUMED_RATE = 100.0
+"""The tokens a second that a silent model is assumed to write, until its speed is known."""
+
+_SILENCE = 1.0
+"""A trace is silent if it has run for this many seconds with fewer than `_HIDDEN_TOKENS`."""
 
 _MEMORY = 0.9
 """The decay factor applied to the running totals each time a reply finishes."""
@@ -23,9 +30,11 @@ class OutputEstimator:
 
     Attributes:
         backend: The backend-wide estimator, which is used until this one has seen a reply.
+        assumed_rate: `ASSUMED_RATE` once the backend has prices, and 0 once a reply has finished.
     """
 
     backend: "OutputEstimator | None" = None
+    assumed_rate: float | None = None
     replies: float = 0.0
     received: float = 0.0
     billed: float = 0.0
@@ -55,7 +64,10 @@ class OutputEstimator:
             ran_on: Whether the server writes the complete reply although the trace was closed.
         """
         known = self._best_informed()
-        if 0 <= known.billed - known.received <= 1.01 * known.replies:
+        if not known.replies:
+            is_silent = seconds > _SILENCE and received < _HIDDEN_TOKENS
+            tokens = max(received, is_silent * seconds * (known.assumed_rate or 0))
+        elif 0 <= known.billed - known.received <= 1.01 * known.replies:
             tokens = float(received)  # The one token that ends a reply is billed but not sent.
         elif known.billed <= _HIDDEN_SHARE * known.received + _HIDDEN_TOKENS * known.replies:
             tokens = received * known.billed / max(known.received, 1)

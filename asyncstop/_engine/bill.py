@@ -57,21 +57,24 @@ class Outputs:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._estimators: dict[int, OutputEstimator] = {}  # By the source's id.
-        self._too_early: list[tuple[LiveTrace, float, bool]] = []
+        self._too_early: list[tuple[LiveTrace, int, float, bool]] = []
+        self._has_assumed = False  # Whether any of those was charged at the assumed rate.
 
     def learn(self, trace: LiveTrace) -> int:
         """Note a trace whose stream has ended by itself.
 
-        Traces that were closed before any had finished are estimated now. Returns the tokens added.
+        Traces that were closed before any had finished are estimated again. Returns the change
+        in tokens.
         """
-        seconds = self._seconds(trace)
-        if trace.is_complete and seconds is not None and not trace.earlier_tokens:
-            profile = trace.info.profile
-            if trace.is_counted or (profile and profile.bills_in_full):
-                self._estimator(trace).learn(trace.received, trace.tokens, seconds)
-                earlier, self._too_early = self._too_early, []
-                return sum(self._add_unseen(*each) for each in earlier)
-        return 0
+        seconds, profile = self._seconds(trace), trace.info.profile
+        if not trace.is_complete or seconds is None or trace.earlier_tokens:
+            return 0
+        if trace.is_counted or (profile and profile.bills_in_full):
+            self._estimator(trace).learn(trace.received, trace.tokens, seconds)
+        elif not self._has_assumed:
+            return 0
+        earlier, self._too_early, self._has_assumed = self._too_early, [], False
+        return sum(self._add_unseen(*each) for each in earlier)
 
     def settle(self, trace: LiveTrace) -> int:
         """Add the estimated hidden output to a trace that is ending; return the tokens added."""
@@ -80,15 +83,15 @@ class Outputs:
         was_refused = trace.error is not None and not trace.answered and is_unbilled(trace.error)
         if seconds is None or (trace.is_counted and not ran_on) or was_refused:
             return 0
-        return self._add_unseen(trace, seconds, ran_on)
+        return self._add_unseen(trace, trace.tokens - trace.earlier_tokens, seconds, ran_on)
 
-    def _add_unseen(self, trace: LiveTrace, seconds: float, ran_on: bool) -> int:
-        if not self._estimator(trace).typical:
-            self._too_early.append((trace, seconds, ran_on))
-            return 0
-        known = trace.tokens - trace.earlier_tokens
-        limit = trace.info.max_tokens
-        unseen = self._estimator(trace).estimate(known, seconds, limit, ran_on=ran_on) - known
+    def _add_unseen(self, trace: LiveTrace, known: int, seconds: float, ran_on: bool) -> int:
+        estimator = self._estimator(trace)
+        estimate = estimator.estimate(known, seconds, trace.info.max_tokens, ran_on=ran_on)
+        if not estimator.typical:
+            self._too_early.append((trace, known, seconds, ran_on))
+            self._has_assumed |= estimate > known
+        unseen = trace.earlier_tokens + estimate - trace.tokens
         trace.tokens += unseen
         trace.tokens_estimated |= unseen != 0
         return unseen

@@ -8,7 +8,7 @@ import random
 import anyio
 import pytest
 
-from asyncstop import Batch, Chunk, Controller
+from asyncstop import Batch, Chunk, Controller, TraceError
 from asyncstop._sampling import IfSupported
 from asyncstop.backends import (
     LimitExceeded,
@@ -67,6 +67,61 @@ def test_a_run_with_no_finished_trace_goes_by_earlier_runs():
 
     result = run_virtual(main())
     assert result.tokens == result.estimated_tokens == 4 * 500
+
+
+def cut_short(chat):
+    return Controller(chat(), deadline=5, stop=None, max_traces=4).run()
+
+
+def test_the_cap_holds_although_no_trace_ever_finishes():
+    """Silent traces are charged at an assumed rate, and the result marks that as an estimate."""
+    model, results = Reasoner(2000, 2000), []
+    chat = limited(lambda: model.source, Limits(max_spend=0.1, prices=PRICES))
+
+    async def main():
+        for _ in range(50):
+            results.append(await cut_short(chat))
+
+    with pytest.raises(LimitExceeded):
+        run_virtual(main())
+    assert 8 * model.billed / 1e6 == pytest.approx(0.1, rel=0.2)
+    assert sum(result.estimated_tokens for result in results) == pytest.approx(model.billed)
+
+
+@pytest.mark.parametrize(("counted", "rate"), [(300, 30), (1, 0), (None, 0)])
+def test_the_first_finished_reply_corrects_the_assumed_rate(counted, rate):
+    """It shows the real rate, or that the silence was only a wait."""
+
+    async def source(request):
+        await anyio.sleep(10)
+        yield Chunk("1", output_tokens=counted)
+
+    chat = limited(lambda: source, limits := Limits(prices=(0, 1e6)))
+
+    async def main():
+        await cut_short(chat)
+        assumed = limits.spent
+        await read(chat())
+        return assumed, (await cut_short(chat)).tokens
+
+    assert run_virtual(main()) == (4 * 500, 4 * 5 * rate)
+    assert limits.spent == pytest.approx(2 * 4 * 5 * rate + (counted or 1))
+
+
+@pytest.mark.parametrize(("counted", "tokens"), [(300, [90, 300]), (None, [0, 1])])
+def test_a_run_corrects_its_own_assumed_tokens(counted, tokens):
+    """A trace that broke before any had finished is estimated again, as the limits do."""
+
+    async def source(request):
+        await anyio.sleep(10 if request.index else 3)
+        if not request.index:
+            raise TraceError("The stream broke")
+        yield Chunk("1", output_tokens=counted)
+
+    chat = limited(lambda: source, limits := Limits(prices=(0, 1e6)))
+    result = run_virtual(Controller(chat(), stop=None, max_traces=2).run())
+    assert [trace.tokens for trace in result.traces] == tokens
+    assert result.cost == limits.spent == sum(tokens)
 
 
 @pytest.mark.parametrize("together", [False, True])

@@ -8,18 +8,16 @@ check and the taking, so cancellation can never leak a permit.
 import math
 import os
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import final
 
 import anyio
 
 from asyncstop._async import current_time
-from asyncstop._billing import OutputEstimator
+from asyncstop._billing import ASSUMED_RATE, OutputEstimator
 from asyncstop._checks import whole, within
-from asyncstop.backends._flow.rates import Bucket, Throttle
-from asyncstop.backends._flow.spend import Spend
-from asyncstop.backends._flow.waiting import RequestQueue, Waiter
+from asyncstop.backends._flow.pacing import Bucket, RequestQueue, Spend, Throttle, Waiter
 from asyncstop.errors import LimitExceeded, is_unbilled
 from asyncstop.sources import Chunk, Prices, Profile, SourceInfo, TraceRequest
 
@@ -88,6 +86,8 @@ class Limits:
         self._metered = prices is not None or tokens_per_minute is not None
         self._bounded = bool(concurrency or requests_per_minute or tokens_per_minute)
         self._profiles: dict[str | None, Profile] = {}  # By model, for sources without one.
+        # Requests that were closed before their backend had finished any reply.
+        self._too_early: dict[Profile, deque[Permit]] = {}
         self._mean_output = 0.0
         self._served = 0
 
@@ -109,7 +109,7 @@ class Limits:
 
     def _wake(self) -> None:
         if self._queue:
-            self._first().wake()
+            self._first().wakeup.wake()
 
 
 class Gate:
@@ -126,6 +126,8 @@ class Gate:
         self.limits = limits
         self.profile = profile = info.profile or limits._profiles.setdefault(info.model, Profile())
         profile.prices = limits.prices or profile.prices
+        if profile.prices and profile.output.assumed_rate is None:
+            profile.output.assumed_rate = ASSUMED_RATE
         profile.max_n = min(profile.max_n, limits._concurrency or profile.max_n)
         self.prompt, self.cache_read = info.prompt_tokens or 0, 0
         self.max_tokens = info.max_tokens
@@ -171,9 +173,8 @@ class Gate:
             with limits._lock:
                 limits._queue.remove(waiter, served=permit is not None)
                 limits._wake()
-        if permit is None:
+        while permit is None:
             await anyio.sleep_forever()  # The run's deadline cancels this, and nothing is spent.
-        assert permit is not None
         return permit
 
     async def _wait_for_turn(self, waiter: Waiter) -> "Permit | None":
@@ -182,16 +183,15 @@ class Gate:
         queued_at = current_time()
         while True:
             with limits._lock:
-                woken, delay = waiter.next_wake(), math.inf
+                delay = math.inf
                 if limits._first() is waiter and (delay := self._delay(request)) <= 0:
-                    now = current_time()
                     was_in_time = not limits._spend.is_too_late(request, queued_at)
-                    is_late = was_in_time and limits._spend.is_too_late(request, now)
+                    is_late = was_in_time and limits._spend.is_too_late(request, current_time())
                     return None if is_late else Permit(self, request)
                 if (first := limits._first()) is not waiter:
-                    first.wake()
+                    first.wakeup.wake()
             with anyio.move_on_after(delay):
-                await woken.wait()
+                await waiter.wakeup.wait()
 
     def _delay(self, request: TraceRequest) -> float:
         """The seconds until `request` could be sent."""
@@ -232,6 +232,9 @@ class Permit:
         self._received: Counter[int] = Counter()  # Our own count, by choice.
         self._outputs: Counter[int] = Counter()
         self._counted: set[int] = set()  # The choices whose output is the server's count.
+        # Set when it ends: the choices with output that we did not see, and the estimate of it.
+        self._inexact: set[int] = set()
+        self._unseen, self._seconds, self._ran_on = 0, 0.0, False
         self._likely_output = request.n * gate.likely_output
         self.cost = self._reserved = self._tokens = 0.0
         limits.in_flight += request.n
@@ -284,9 +287,10 @@ class Permit:
             if error is not None and not self.started and is_unbilled(error):
                 self._prompt = 0
             elif limits._metered and not self._is_cached:
-                self._estimate_the_rest(now - self._sent_at, finished=finished)
-            if output := self._outputs.total():
-                gap = output / len(self._outputs) - limits._mean_output
+                self._settle(now - self._sent_at, finished=finished)
+            if output := self._outputs.total() + self._unseen:
+                traces = len(self._received) if finished else self._traces
+                gap = output / traces - limits._mean_output
                 limits._mean_output += gap / 16 if limits._mean_output else gap
             self._likely_output = 0
             self._charge(self._prompt + output)
@@ -295,22 +299,35 @@ class Permit:
             limits._free_requests += 1
             limits._wake()
 
-    def _estimate_the_rest(self, seconds: float, *, finished: bool) -> None:
+    def _settle(self, seconds: float, *, finished: bool) -> None:
         """Estimate tokens that the server did not count, or learn from those that it did."""
-        gate, profile = self._gate, self._gate.profile
+        gate, profile, too_early = self._gate, self._gate.profile, self._limits._too_early
         if not self._prompt_is_counted:
             self._prompt, self._read = gate.prompt, gate.cache_read
-        ran_on = profile.bills_in_full and not finished
-        for choice in self._received if finished else range(self._traces):
-            known, is_counted = self._outputs[choice], choice in self._counted
-            if finished and (is_counted or profile.bills_in_full):
-                gate.output.learn(self._received[choice], known, seconds)
-            elif ran_on or not is_counted:
-                limit = gate.max_tokens
-                self._outputs[choice] = gate.output.estimate(known, seconds, limit, ran_on=ran_on)
+        self._seconds, self._ran_on = seconds, profile.bills_in_full and not finished
+        choices = set(self._received if finished else range(self._traces))
+        exact = choices if finished and profile.bills_in_full else self._counted
+        self._inexact = choices if self._ran_on else choices - exact
+        if finished:
+            for choice in exact:
+                gate.output.learn(self._received[choice], self._outputs[choice], seconds)
+            profile.output.assumed_rate = 0
+            for permit in too_early.pop(profile, ()):
+                permit._estimate_unseen()
+                permit._charge(permit._prompt + permit._outputs.total() + permit._unseen)
+        elif profile.output.assumed_rate:
+            too_early.setdefault(profile, deque(maxlen=MOST_REQUESTS)).append(self)
+        self._estimate_unseen()
+
+    def _estimate_unseen(self) -> None:
+        estimate, limit = self._gate.output.estimate, self._gate.max_tokens
+        known = [self._outputs[choice] for choice in self._inexact]
+        totals = (estimate(each, self._seconds, limit, ran_on=self._ran_on) for each in known)
+        self._unseen = sum(totals) - sum(known)
 
     def _charge(self, tokens: float) -> None:
-        limits, output = self._limits, self._outputs.total()
+        """Bring the spend up to date, and charge the rate limit for `tokens` in all."""
+        limits, output = self._limits, self._outputs.total() + self._unseen
         cost = self._gate.cost(self._prompt, output, self._read, self._written, self._long)
         reserved = self._gate.cost(0, max(self._likely_output - output, 0))
         with limits._lock:
