@@ -191,15 +191,14 @@ def pool_line(
         k: How many logprobs made the traces' confidences.
         texts: Whether to keep the replies and their reasoning.
     """
-    groups = {key: n for n, key in enumerate(dict.fromkeys(trace.key for trace in traces))}
-    stored = []
-    for trace, right in zip(traces, correct or [None] * len(traces), strict=True):
+    stored, verdicts = [], correct or [None] * len(traces)
+    for trace, group, right in zip(traces, group_numbers(traces), verdicts, strict=True):
         recorded = RecordedTrace.of(trace, k)
         stored.append(
             msgspec.structs.replace(
                 recorded,
                 answer=as_data(recorded.answer),
-                group=None if trace.key is None else groups[trace.key],
+                group=group,
                 correct=right,
                 confidences=None if trace.confidences is None else pack(trace.confidences),
                 logprobs=[round(each, 4) for each in trace.logprobs or ()] or None,
@@ -207,11 +206,24 @@ def pool_line(
                 reasoning=trace.reasoning if texts else "",
             )
         )
-    line = msgspec.to_builtins(PoolQuestion(id=id, question=question, gold=gold, traces=stored))
+    line = PoolQuestion(id=id, question=question, gold=gold, traces=stored)
+    return json_line(msgspec.to_builtins(line))
+
+
+def group_numbers(traces: Sequence[Trace]) -> list[int | None]:
+    """For each trace, a number that it shares with those of the same answer; None for no answer."""
+    numbers = {key: n for n, key in enumerate(dict.fromkeys(trace.key for trace in traces))}
+    return [None if trace.key is None else numbers[trace.key] for trace in traces]
+
+
+def json_line(data: Any) -> bytes:
+    """`data` as one line of JSON in UTF-8, with its newline."""
+    text = json.dumps(data, ensure_ascii=False, separators=(",", ":"))
+    # JSON allows these as they are, but Python's `splitlines` and some editors break lines at them.
+    for mark in "\x85\u2028\u2029":
+        text = text.replace(mark, f"\\u{ord(mark):04x}")
     # A model can send half of a surrogate pair, which UTF-8 cannot hold.
-    return (
-        json.dumps(line, ensure_ascii=False, separators=(",", ":")).encode(errors="replace") + b"\n"
-    )
+    return text.encode(errors="replace") + b"\n"
 
 
 def pack(confidences: Sequence[float]) -> bytes:

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from asyncstop.experiments._running.config import Config as Config
     from asyncstop.experiments._running.config import Pace as Pace
     from asyncstop.experiments._running.config import load_config as load_config
-    from asyncstop.experiments._running.dispatch import Progress as Progress
+    from asyncstop.experiments._running.runner import Progress as Progress
     from asyncstop.experiments._running.runner import run as run
     from asyncstop.experiments._running.store import Manifest as Manifest
     from asyncstop.experiments._running.store import Outcome as Outcome
@@ -59,7 +59,7 @@ _MODULES = {
     "Metrics": "_reports.metrics",
     "NoThreshold": "_calibration.calibrate",
     "Pace": "_running.config",
-    "Progress": "_running.dispatch",
+    "Progress": "_running.runner",
     "Question": "_data.questions",
     "Record": "_running.store",
     "Outcome": "_running.store",

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from asyncstop.errors import SetupError
 from asyncstop.experiments import Config, Pace, read_records, run
-from asyncstop.experiments._running.dispatch import GIVE_UP_AFTER
+from asyncstop.experiments._running.runner import GIVE_UP_AFTER
 from asyncstop.strategies import Endpoint, Strategy
 from asyncstop.testing import LoopbackServer, Reply
 from tests.experiments.serving import command, lines, number, numbered, right, write_numbered

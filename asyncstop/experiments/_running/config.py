@@ -14,9 +14,8 @@ from asyncstop.backends import Limits
 from asyncstop.experiments._data.names import Layout
 from asyncstop.policy import files
 from asyncstop.policy.options import OF_THE_WHOLE_RUN
-from asyncstop.strategies import Endpoint, Rules, Strategy
+from asyncstop.strategies import VOTES, Endpoint, Rules, Strategy
 
-_VOTES = ("majority", "vote")
 _OF_A_VOTE = set(Rules.__struct_fields__) - set(OF_THE_WHOLE_RUN)
 
 
@@ -76,11 +75,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     def recorded(self) -> str | None:
         """The condition that `record` stores: the first ``majority``, or else the first vote."""
         named = self.conditions.items() if self.record else ()
-        return next((name for kind in _VOTES for name, s in named if s.strategy == kind), None)
+        return next((name for kind in VOTES for name, s in named if s.strategy == kind), None)
 
 
-class StoredConfig(Config, frozen=True, kw_only=True):
-    """A `Config` as a run folder keeps it: resolved, and with no credential.
+class ResolvedConfig(Config, frozen=True, kw_only=True):
+    """A `Config` with its defaults written out. A run folder keeps one, less its credentials.
 
     Attributes:
         pool: The condition whose traces are in ``pool.jsonl``.
@@ -179,7 +178,7 @@ def _strategy(
 
 def _takes(kind: str, field: str) -> bool:
     """Whether a setting meant for all conditions applies to a strategy of this `kind`."""
-    if field in _OF_A_VOTE and kind not in _VOTES:
+    if field in _OF_A_VOTE and kind not in VOTES:
         return False  # It would silently turn CoSQ's single answer into a vote.
     return field in Strategy.fields_of(kind) or field not in Strategy.__struct_fields__
 

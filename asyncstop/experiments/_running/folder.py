@@ -2,8 +2,8 @@
 
 import os
 import sqlite3
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -14,50 +14,10 @@ from msgspec.structs import asdict, replace
 from asyncstop.errors import SetupError
 from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._running import store
-from asyncstop.experiments._running.config import StoredConfig
-from asyncstop.experiments._running.growth import EarlierRun, grown_manifest
-from asyncstop.experiments._running.store import (
-    CONFIG,
-    FAILURES,
-    MANIFEST,
-    POOL,
-    RECORDS,
-    Key,
-    Manifest,
-    Outcome,
-    Record,
-)
-
-
-@dataclass(frozen=True, slots=True)
-class RecordSummary:
-    """The parts of a record that progress is counted from."""
-
-    key: Key
-    outcome: Outcome
-    answered: bool
-    fresh_tokens: int
-    cached_tokens: int
-    error: str | None
-
-    @classmethod
-    def of(cls, record: Record) -> Self:
-        tokens = record.fresh_tokens, record.cached_tokens
-        return cls(record.key, record.outcome, record.answer is not None, *tokens, record.error)
-
-
-@dataclass(frozen=True, slots=True)
-class Answered:
-    """A record, ready to be written.
-
-    Attributes:
-        is_refused: Whether the server named a problem with this prompt, such as its length.
-    """
-
-    summary: RecordSummary
-    line: bytes
-    pool_line: bytes
-    is_refused: bool
+from asyncstop.experiments._running.config import ResolvedConfig
+from asyncstop.experiments._running.manifest import EarlierRun, description
+from asyncstop.experiments._running.store import CONFIG, FAILURES, MANIFEST, POOL, RECORDS
+from asyncstop.sources import Model
 
 
 class RunFolder:
@@ -66,7 +26,7 @@ class RunFolder:
     Attributes:
         earlier: The run already in the folder. None if nothing has finished, so that a mistyped URL
             or model can still be corrected.
-        finished: A summary of each finished record, by key.
+        finished: Each finished record by its key, without its traces and prompts.
         failed: The keys of the records that failed in an earlier call.
 
     Raises:
@@ -77,8 +37,8 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.earlier: EarlierRun | None = None
-        self.finished: dict[Key, RecordSummary] = {}
-        self.failed: set[Key] = set()
+        self.finished: dict[store.Key, store.Record] = {}
+        self.failed: set[store.Key] = set()
         self._intact_bytes = dict.fromkeys((RECORDS, FAILURES, POOL), 0)
         self._stack = ExitStack()
         self._is_locked = False
@@ -97,20 +57,33 @@ class RunFolder:
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
-    def begin(self, config: StoredConfig, manifest: Manifest) -> None:
+    def describe(
+        self, config: ResolvedConfig, questions: Sequence[Question], data: str, model: Model
+    ) -> tuple[ResolvedConfig, store.Manifest]:
+        """The config and the manifest of the folder's run, with what this call adds to it.
+
+        Raises:
+            ValueError: A condition's settings are wrong, or the folder holds a different run.
+        """
+        config, manifest = description(config, questions, data, model)
+        if self.earlier is None:
+            return config, manifest
+        if found := self.earlier.differences(config, manifest, questions):
+            raise ValueError(
+                f"{self.path} holds a different run: {'; '.join(found)}. Restore that to resume "
+                "it, give a changed condition a new name to add it, or choose another folder"
+            )
+        return self.earlier.extended(config, manifest, questions)
+
+    def begin(self, config: ResolvedConfig, manifest: store.Manifest) -> None:
         """Write the config and manifest, and truncate any line that a crash left half written."""
         if not self._is_locked:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock()
             if (self.path / MANIFEST).exists():
                 raise SetupError(f"{self.path} is in use by another run")
-        earlier = self.earlier
-        if earlier is None or (config, manifest.hashes) != (
-            earlier.config,
-            earlier.manifest.hashes,
-        ):
-            if earlier is not None:
-                manifest = grown_manifest(earlier.manifest, manifest)
+        stored = self.earlier and (self.earlier.config, self.earlier.manifest.hashes)
+        if stored != (config, manifest.hashes):
             # The manifest goes first, since it is what marks the folder as ours.
             _replace(self.path / MANIFEST, manifest)
             _replace(self.path / CONFIG, _in_full(config))
@@ -119,21 +92,20 @@ class RunFolder:
             if (path := self.path / name).exists() and path.stat().st_size > size:
                 os.truncate(path, size)
 
-    def add(self, answered: Answered) -> None:
-        """Store a record.
+    def add(self, line: bytes, pool_line: bytes, *, failed: bool) -> None:
+        """Append a record, and its line of the pool if it has one.
 
         Raises:
             SetupError: The disk is full or faulty. Nothing more is then appended.
         """
         if self._write_error is not None:
             raise self._write_error
-        name = FAILURES if answered.summary.outcome == "failed" else RECORDS
         try:
             # The pool's line goes first: an extra one can be dropped, but a missing one is lost.
-            for path, line in ((POOL, answered.pool_line), (name, answered.line)):
-                if line:
-                    with (self.path / path).open("ab") as file:
-                        file.write(line)
+            for name, data in ((POOL, pool_line), (FAILURES if failed else RECORDS, line)):
+                if data:
+                    with (self.path / name).open("ab") as file:
+                        file.write(data)
         except OSError as error:
             self._write_error = SetupError(
                 f"cannot write to {self.path}: {error.strerror}. Once that is fixed, the same "
@@ -179,8 +151,9 @@ class RunFolder:
             record=config.pool in finished,
             pool=config.pool if config.pool in finished else None,
         )
-        only_failed = frozenset(asked.keys() - {id for id, _, _ in self.finished})
-        self.earlier = EarlierRun(config, manifest, asked, finished, only_failed)
+        self.earlier = EarlierRun(
+            config, manifest, asked, frozenset(id for id, *_ in self.finished)
+        )
         if (pool := self.path / POOL).exists():
             pooled = sum(condition == config.pool for _, condition, _ in self.finished)
             with pool.open("rb") as lines:
@@ -196,14 +169,14 @@ class RunFolder:
                 if name == FAILURES:
                     self.failed.add(record.key)
                 else:
-                    self.finished.setdefault(record.key, RecordSummary.of(record))
+                    self.finished.setdefault(record.key, store.abridged(record))
                 if record.id not in asked:
                     parts = record.question, record.options, record.gold, record.history
                     asked[record.id] = Question(record.id, *parts)
         return asked
 
 
-def _in_full(config: StoredConfig) -> dict[str, Any]:
+def _in_full(config: ResolvedConfig) -> dict[str, Any]:
     """`config` as a dict, including the fields that have their default value."""
     conditions = {name: asdict(strategy) for name, strategy in config.conditions.items()}
     fields = asdict(config) | {"endpoint": asdict(config.endpoint), "conditions": conditions}

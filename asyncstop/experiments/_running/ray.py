@@ -22,18 +22,10 @@ from asyncstop.batch import Batch
 from asyncstop.errors import SetupError
 from asyncstop.experiments._data.questions import Question
 from asyncstop.experiments._running.config import Config, Pace
-from asyncstop.experiments._running.folder import Answered
-from asyncstop.experiments._running.worker import BatchItem, Worker
+from asyncstop.experiments._running.worker import Answered, BatchItem, Worker
 from asyncstop.experiments._running.workload import Workload
 
-try:
-    import ray
-    from ray.exceptions import RayActorError, RayTaskError
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-except ImportError:
-    raise SetupError(
-        'a cluster needs Ray: run `pip install ".[ray]"` in a clone of asyncstop'
-    ) from None
+ray = _checks.installed("ray", extra="ray")
 
 _RESTARTS = {"max_restarts": -1, "max_task_retries": 5}
 
@@ -53,15 +45,15 @@ async def cluster(
             stack.callback(ray.shutdown)
 
         def start(kind: type, *arguments: Any, **options: Any) -> Any:
-            remote: Any = ray.remote(kind)
-            actor = remote.options(max_concurrency=2**16, **options).remote(*arguments)
+            actor = ray.remote(kind).options(max_concurrency=2**16, **options).remote(*arguments)
             stack.callback(ray.kill, actor)
             return actor
 
         store = None
         if cache is not None:
-            node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
-            store = start(_CacheActor, cache, num_cpus=0, scheduling_strategy=node, **_RESTARTS)
+            here = ray.get_runtime_context().get_node_id()
+            node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(here, soft=False)
+            store = start(Cache, cache, num_cpus=0, scheduling_strategy=node, **_RESTARTS)
         count, needs = _placement(workload.config, count)
         # A restarted worker would forget what it had spent.
         options = needs | (_RESTARTS if pace.max_spend is None else {})
@@ -81,7 +73,7 @@ def _placement(config: Config, count: int | None) -> tuple[int, dict[str, Any]]:
         return count or max(1, int(resources.get("CPU", 1))), needs
     if (gpus := int(resources.get("GPU", 0))) and endpoint.device != "cpu":
         return count or gpus, needs | {"num_gpus": 1 / -(-(count or gpus) // gpus)}
-    return count or sum(node["Alive"] for node in ray.nodes()), needs  # type: ignore[no-untyped-call]
+    return count or sum(node["Alive"] for node in ray.nodes()), needs
 
 
 def _shares(pace: Pace, count: int) -> list[Pace]:
@@ -107,9 +99,9 @@ async def _call(method: Any, *arguments: Any) -> Any:
     """The result of an actor's method. Its exception is raised without Ray's wrapper."""
     try:
         return await method.remote(*arguments)
-    except RayTaskError as error:
+    except ray.exceptions.RayTaskError as error:
         raise error.cause from None
-    except RayActorError as error:
+    except ray.exceptions.RayActorError as error:
         raise SetupError(
             f"a Ray worker died and cannot restart; the same command resumes the run. {error}"
         ) from None
@@ -157,7 +149,7 @@ class _WorkerActor:
         return answered.result()
 
     async def _serve(self) -> None:
-        async with self._worker, Batch(self._inbox) as batch:
+        async with self._worker.backend, Batch(self._inbox) as batch:
             async for _ in batch:
                 pass
 
@@ -172,14 +164,3 @@ class _RemoteStore:
 
     async def put(self, key: bytes, k: int, packed: bytes) -> None:
         await _call(self._actor.put, key, k, packed)
-
-
-class _CacheActor:
-    def __init__(self, path: Path) -> None:
-        self._cache = Cache(path)
-
-    async def get(self, key: bytes, k: int) -> bytes | None:
-        return await self._cache.get(key, k)
-
-    async def put(self, key: bytes, k: int, packed: bytes) -> None:
-        await self._cache.put(key, k, packed)

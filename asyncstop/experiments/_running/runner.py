@@ -1,31 +1,65 @@
 """`run`: every question of a data set under every condition, into a folder that can resume."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+import anyio
+
+from asyncstop._async import task_group
 from asyncstop.backends import Cache
+from asyncstop.batch import Batch
+from asyncstop.errors import SetupError
 from asyncstop.experiments._data.loading import load_questions
 from asyncstop.experiments._data.questions import Question
-from asyncstop.experiments._running import growth
-from asyncstop.experiments._running.config import Config, Pace, StoredConfig
-from asyncstop.experiments._running.dispatch import Dispatcher, Progress
+from asyncstop.experiments._running.config import Config, Pace
 from asyncstop.experiments._running.folder import RunFolder
-from asyncstop.experiments._running.manifest import new_manifest, stored_config
-from asyncstop.experiments._running.store import Manifest
-from asyncstop.experiments._running.worker import Answerer, Worker
-from asyncstop.experiments._running.workload import (
-    Workload,
-    check_questions,
-    choose,
-    in_conversation,
-    resolve,
-)
+from asyncstop.experiments._running.store import Outcome, Record, rescored
+from asyncstop.experiments._running.worker import Answerer, BatchItem, Worker
+from asyncstop.experiments._running.workload import Workload, choose, in_conversation, resolve
 from asyncstop.sources import Model
 
-CACHE = "cache.sqlite"
+GIVE_UP_AFTER = 20
+"""The run stops once this many new questions in a row have failed for no known cause."""
+
+_PROGRESS_SECONDS = 0.25
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Progress:
+    """The progress of a call to `run`, including what earlier calls finished.
+
+    Attributes:
+        total: The records of the complete run: questions times conditions times repeats.
+        resumed: How many records existed when this call began.
+        outcomes: How many records have each outcome, by condition.
+        fresh_tokens: Output tokens from the model, including those of the questions under way.
+        cached_tokens: Output tokens from the cache.
+        error: The error of the latest failure.
+    """
+
+    total: int
+    resumed: int
+    outcomes: dict[str, Counter[Outcome]]
+    fresh_tokens: int
+    cached_tokens: int
+    error: str | None
+
+    @property
+    def failed(self) -> int:
+        """How many failed in this call. The next call tries them again."""
+        return sum(counts["failed"] for counts in self.outcomes.values())
+
+    @property
+    def done(self) -> int:
+        """How many have finished."""
+        return sum(counts.total() for counts in self.outcomes.values()) - self.failed
 
 
 async def run(
@@ -73,36 +107,32 @@ async def run(
         raise ValueError(f"ray_workers={ray_workers!r} needs the address of a Ray cluster")
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(RunFolder(Path(out)))
-        earlier = folder.earlier
+        earlier, source = folder.earlier, ""
         if isinstance(questions, str | os.PathLike):
+            source = str(questions)
             # Which columns to leave out was settled when the run began.
-            source, data = (
-                str(questions),
-                load_questions(questions, config.data, strict=not earlier),
-            )
-        else:
-            source, data = "", list(questions)
-        check_questions(data)
+            questions = load_questions(questions, config.data, strict=not earlier)
+        data = list(questions)
         chosen = choose(data, config, earlier.asked if earlier else {})
         stored = earlier.config if earlier else None
         workload = resolve(config, data, stored, outside_cache=not isinstance(cache, bool))
         worker = Worker(workload, pace, model)
-        description = _describe(folder, workload, chosen, source, worker.model)
+        description = folder.describe(workload.config, chosen, source, worker.model)
         if on_start is not None:
             first = chosen[0]
             strategy = in_conversation(next(iter(workload.config.conditions.values())), first)
             on_start(first, strategy.messages(first.text, first.options))
         folder.begin(*description)
-        dispatcher = Dispatcher(folder, workload, chosen)
-        if dispatcher.is_complete:
-            return dispatcher.progress()
+        dispatcher = _Dispatcher(folder, workload, chosen)
+        if (progress := dispatcher.progress()).resumed == progress.total:
+            return progress
         cache_path = None
         if cache is not False:
-            cache_path = folder.path / CACHE if cache is True else Path(cache)
+            cache_path = folder.path / "cache.sqlite" if cache is True else Path(cache)
             worker.cache = stack.enter_context(Cache(cache_path))
-        workers: Sequence[Answerer]
+        workers: Sequence[Answerer] = [worker]
         if ray is None:
-            workers = [await stack.enter_async_context(worker)]
+            await stack.enter_async_context(worker.backend)
         else:
             from asyncstop.experiments._running.ray import cluster
 
@@ -112,17 +142,92 @@ async def run(
         return dispatcher.progress()
 
 
-def _describe(
-    folder: RunFolder, workload: Workload, questions: Sequence[Question], source: str, model: Model
-) -> tuple[StoredConfig, Manifest]:
-    """The config and the manifest of the folder's run, with what this call adds to it."""
-    earlier = folder.earlier
-    own = stored_config(workload, questions[0], model)
-    merged = growth.grown(earlier.config, own) if earlier else own
-    manifest = new_manifest(merged, questions, source, model)
-    if earlier and (found := growth.differences(earlier, own, manifest, questions)):
-        raise ValueError(
-            f"{folder.path} holds a different run: {'; '.join(found)}. Restore that to resume it, "
-            "give a changed condition a new name to add it, or choose another folder"
+class _Dispatcher:
+    """Gives each worker a `Batch` of the questions that lack a record."""
+
+    def __init__(
+        self, folder: RunFolder, workload: Workload, questions: Sequence[Question]
+    ) -> None:
+        config = workload.config
+        self._folder = folder
+        self._total = len(questions) * len(config.conditions) * config.repeats
+        self._outcomes: dict[str, Counter[Outcome]] = {c: Counter() for c in config.conditions}
+        self._fresh = self._cached = 0
+        self._error: str | None = None
+        self._in_a_row: Counter[str] = Counter()
+        self._workers: Sequence[Answerer] = ()
+        for record in folder.finished.values():
+            if record.condition in config.conditions and record.repeat < config.repeats:
+                self._count(rescored(record, config.malformed_is_wrong))
+        self._resumed = sum(counts.total() for counts in self._outcomes.values())
+        self._left = self._unfinished(workload, questions)
+
+    def progress(self) -> Progress:
+        """The current counts."""
+        return Progress(
+            total=self._total,
+            resumed=self._resumed,
+            outcomes={name: counts.copy() for name, counts in self._outcomes.items()},
+            fresh_tokens=self._fresh + sum(worker.streaming() for worker in self._workers),
+            cached_tokens=self._cached,
+            error=self._error,
         )
-    return merged, manifest
+
+    async def run(
+        self, workers: Sequence[Answerer], on_progress: Callable[[Progress], object] | None
+    ) -> None:
+        """Do all that is left, or raise the first error that stops the run."""
+        self._workers = workers
+        async with task_group() as watching:
+            if on_progress is not None:
+                watching.start_soon(self._report, on_progress)
+            async with task_group() as tasks:
+                for worker in workers:
+                    tasks.start_soon(self._feed, worker)
+            watching.cancel_scope.cancel()
+
+    def _unfinished(
+        self, workload: Workload, questions: Sequence[Question]
+    ) -> Iterator[tuple[Question, int, list[str]]]:
+        """Each question and repeat, with the conditions that it has yet to be run under."""
+        config, finished = workload.config, self._folder.finished
+        for repeat, (position, question) in product(range(config.repeats), enumerate(questions)):
+            order = workload.running_order(position + repeat)
+            if left := [name for name in order if (question.id, name, repeat) not in finished]:
+                yield question, repeat, left
+
+    async def _report(self, on_progress: Callable[[Progress], object]) -> None:
+        while True:
+            on_progress(self.progress())
+            await anyio.sleep(_PROGRESS_SECONDS)
+
+    async def _feed(self, worker: Answerer) -> None:
+        items = (BatchItem(partial(self._answer, worker, *job)) for job in self._left)
+        async with Batch(items, concurrency=worker.at_once) as batch:
+            async for _, error in batch:
+                # At a spend cap the batch raises by itself, once the other questions have ended.
+                if error is not None and not isinstance(error, SetupError):
+                    raise error
+
+    async def _answer(
+        self, worker: Answerer, question: Question, repeat: int, conditions: list[str]
+    ) -> None:
+        for condition in conditions:  # In turn, so that each can reuse cached traces.
+            record, line, pool_line, is_refused = await worker.answer(question, condition, repeat)
+            self._folder.add(line, pool_line, failed=record.outcome == "failed")
+            self._count(record)
+            if record.outcome != "failed":
+                self._in_a_row[condition] = 0
+            elif not is_refused and record.key not in self._folder.failed:
+                self._in_a_row[condition] += 1
+            if self._in_a_row[condition] == GIVE_UP_AFTER:
+                raise SetupError(
+                    f"{GIVE_UP_AFTER} questions in a row failed under {condition!r}, so the run "
+                    f"has stopped. The last failed with {self._error}"
+                )
+
+    def _count(self, record: Record) -> None:
+        self._outcomes[record.condition][record.outcome] += 1
+        self._fresh += record.fresh_tokens
+        self._cached += record.cached_tokens
+        self._error = record.error or self._error

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from asyncstop._typed.forms import Form
-from asyncstop.answers import JSON, Choice, FinalAnswer, Math, as_extractor, same_answer
+from asyncstop.answers import Choice, FinalAnswer, Math, as_extractor, same_answer
 from asyncstop.experiments._running.store import Outcome
 from asyncstop.results import Result
 from asyncstop.rules import Mean, Median, PerField
@@ -50,8 +50,10 @@ async def is_right(
         reach = vote.within * (1 + 1e-9)
         extractor = as_extractor(extractor, equal=lambda one, other: abs(one - other) <= reach)
     elif isinstance(vote, PerField):
-        fields = vote.extending(extractor.comparer) if isinstance(extractor, JSON) else vote
-        extractor = as_extractor(extractor, key=fields.key)
+        comparer = as_extractor(extractor).comparer
+        extractor = as_extractor(
+            extractor, key=(vote.extending(comparer) if comparer else vote).key
+        )
     synonyms = filter(None, (_SYNONYMS.get(str(each).lower()) for each in gold))
     for each in (*gold, *synonyms):
         if await same_answer(extractor, answer, each):

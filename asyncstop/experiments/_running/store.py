@@ -12,7 +12,7 @@ The ``.jsonl`` files are only ever appended to, so a crash can harm no more than
 Each line has its own version, since an older run gains lines of a newer version when it resumes.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
@@ -23,8 +23,8 @@ import msgspec
 from msgspec.structs import replace
 
 from asyncstop.cosq import Need
-from asyncstop.experiments._running.config import StoredConfig
-from asyncstop.results import Candidate, Scores
+from asyncstop.experiments._running.config import ResolvedConfig
+from asyncstop.results import Candidate, Trace
 from asyncstop.strategies import VERSION_1_DEFAULTS, Strategy, resolved
 
 VERSION = 3
@@ -41,10 +41,12 @@ Key: TypeAlias = tuple[str, str, int]
 _T = TypeVar("_T")
 
 
-class StoredTrace(msgspec.Struct, frozen=True, kw_only=True):
-    """A `Trace` as a run stores it.
+@dataclass(frozen=True, slots=True)
+class StoredTrace(Trace):
+    """A `Trace` as a run stores it: without its key, payload and per-token values.
 
     Attributes:
+        error: Why it failed, as text.
         group: A number shared by the record's traces that give the same answer. None in version 1.
         prompt: The index of its prompt in the record's `prompts`; None if it was never opened.
         start: When it was launched, in seconds from the start of its question.
@@ -52,24 +54,10 @@ class StoredTrace(msgspec.Struct, frozen=True, kw_only=True):
         curve: Its confidence, if it was scored: the means of up to 32 equal spans of its tokens.
     """
 
-    index: int
-    status: str
-    answer: Any = None
-    tokens: int = 0
-    tokens_estimated: bool = False
-    prompt_tokens: int = 0
-    prompt: int | None = None
-    text: str = ""
-    reasoning: str = ""
-    voted: bool = False
+    key: None = None
+    error: str | None = None  # type: ignore[assignment]
     group: int | None = None
-    scores: Scores | None = None
-    cut_at: int | None = None
-    seed: int = 0
-    model: str | None = None
-    role: str = "sample"
-    cached: bool = False
-    error: str | None = None
+    prompt: int | None = None
     start: float = 0.0
     end: float = 0.0
     curve: tuple[float, ...] = ()
@@ -227,12 +215,12 @@ def read_config(folder: str | PathLike[str]) -> dict[str, Any]:
     return decode(path.read_bytes(), dict[str, Any], str(path))
 
 
-def read_stored_config(folder: str | PathLike[str]) -> StoredConfig:
-    """`read_config` as a `StoredConfig`. The defaults of older versions are written out."""
+def read_stored_config(folder: str | PathLike[str]) -> ResolvedConfig:
+    """`read_config` as a `ResolvedConfig`. The defaults of older versions are written out."""
     fields = read_config(folder)
     version = fields.pop("version")
     try:
-        config = msgspec.convert(fields, StoredConfig)
+        config = msgspec.convert(fields, ResolvedConfig)
     except msgspec.ValidationError as error:
         raise ValueError(f"{Path(folder, CONFIG)} is damaged: {error}") from None
     if version > 2:
@@ -251,11 +239,17 @@ def read_stored_config(folder: str | PathLike[str]) -> StoredConfig:
     return replace(config, conditions=conditions, defaults=defaults, pool=config.recorded)
 
 
-def rescored(outcome: Outcome, *, answered: bool, strictly: bool) -> Outcome:
-    """Rescore an unreadable answer: wrong if `strictly`, and otherwise unparseable."""
-    if answered or outcome not in ("wrong", "unparseable"):
-        return outcome
-    return "wrong" if strictly else "unparseable"
+def abridged(record: Record) -> Record:
+    """`record` without its long parts, so that those of a whole run fit in memory."""
+    return replace(record, traces=(), prompts=(), needs=(), tally=(), history=(), question="")
+
+
+def rescored(record: Record, malformed_is_wrong: Collection[str]) -> Record:
+    """`record`, with an unreadable answer scored as a config's `malformed_is_wrong` says."""
+    if record.answer is not None or record.outcome not in ("wrong", "unparseable"):
+        return record
+    is_wrong = record.gold and record.condition in malformed_is_wrong
+    return replace(record, outcome="wrong" if is_wrong else "unparseable")
 
 
 def read_records(folder: str | PathLike[str]) -> Iterator[Record]:
@@ -273,11 +267,7 @@ def read_records(folder: str | PathLike[str]) -> Iterator[Record]:
     for record, _ in scan(Path(folder, RECORDS)):
         if record.key not in seen:
             seen.add(record.key)
-            strictly = bool(record.gold) and record.condition in strict
-            outcome = rescored(
-                record.outcome, answered=record.answer is not None, strictly=strictly
-            )
-            yield replace(record, outcome=outcome)
+            yield rescored(record, strict)
     failures = Path(folder, FAILURES)
     latest = {record.key: end for record, end in scan(failures)}
     for record, end in scan(failures):

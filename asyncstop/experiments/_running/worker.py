@@ -1,17 +1,15 @@
 """Answering a run's questions on one model. A local run has one `Worker`, and a cluster many."""
 
-import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
-import anyio
 import msgspec
 
-from asyncstop._pools import pool_line
+from asyncstop._pools import group_numbers, json_line, pool_line
 from asyncstop.backends import limited
 from asyncstop.backends.caching import TraceStore, cached
 from asyncstop.errors import AsyncstopError, TraceError
@@ -19,14 +17,15 @@ from asyncstop.experiments._data.questions import Question, draw
 from asyncstop.experiments._running import scoring
 from asyncstop.experiments._running.attempts import Attempts
 from asyncstop.experiments._running.config import Pace
-from asyncstop.experiments._running.folder import Answered, RecordSummary
-from asyncstop.experiments._running.store import VERSION, Outcome, Record, rescored
+from asyncstop.experiments._running.store import VERSION, Outcome, Record, abridged
 from asyncstop.experiments._running.workload import Workload, in_conversation
 from asyncstop.records import as_data
 from asyncstop.results import Result, Trace
 from asyncstop.rules import DeepConf
 from asyncstop.sources import DescribedSource, Model, Source, describe, wrap_each
 from asyncstop.strategies import Strategy
+
+_CURVE_POINTS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +36,19 @@ class BatchItem:
 
     async def run(self) -> None:
         await self.work()
+
+
+class Answered(NamedTuple):
+    """A question's `abridged` record, and the lines to write for it.
+
+    Attributes:
+        is_refused: Whether the server named a problem with this prompt, such as its length.
+    """
+
+    record: Record
+    line: bytes
+    pool_line: bytes
+    is_refused: bool
 
 
 class Answerer(Protocol):
@@ -55,10 +67,11 @@ class Answerer(Protocol):
         """Fresh tokens of the questions under way, as far as this process knows."""
 
 
-class Worker(anyio.AsyncContextManagerMixin):
-    """The `Answerer` in this process. ``async with`` opens its backend.
+class Worker:
+    """The `Answerer` in this process.
 
     Attributes:
+        backend: To be kept open, by ``async with``, while it answers.
         model: The user's `model` or else the config's, under the limits.
         cache: Where traces are cached, if anywhere.
     """
@@ -66,23 +79,16 @@ class Worker(anyio.AsyncContextManagerMixin):
     def __init__(self, workload: Workload, pace: Pace, model: Model | None = None) -> None:
         self.at_once = pace.questions
         self.cache: TraceStore | None = None
+        self.backend: AbstractAsyncContextManager[object] = nullcontext()
         self._workload = workload
         endpoint, limits = workload.config.endpoint, pace.limits()
-        self._backend = None
         if model is None:
-            self._backend = endpoint.open(limits)
-            model = self._backend.chat
+            self.backend = backend = endpoint.open(limits)
+            model = backend.chat
         # A server's backend has the limits already, and retries within them.
-        self.model = model if self._backend and endpoint.base_url else limited(model, limits)
+        self.model = model if endpoint.base_url else limited(model, limits)
         self._under_way: set[Attempts] = set()
         self._logprobs = {n: _logprobs(s) for n, s in workload.config.conditions.items()}
-
-    @asynccontextmanager
-    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
-        async with AsyncExitStack() as stack:
-            if self._backend is not None:
-                await stack.enter_async_context(self._backend)
-            yield self
 
     def streaming(self) -> int:
         return sum(attempts.streamed for attempts in self._under_way)
@@ -92,8 +98,8 @@ class Worker(anyio.AsyncContextManagerMixin):
         strategy = in_conversation(config.conditions[condition], question)
         # The seed does not depend on the condition, so conditions ask for the same traces.
         seed = draw("traces", config.seed, question.id, repeat)
-        logprobs = self._logprobs_for(condition)
-        attempts = Attempts(self._model_for(condition), logprobs, question.id)
+        model, logprobs = self._model_for(condition), self._logprobs_for(condition)
+        attempts = Attempts(model, logprobs, question.id)
         self._under_way.add(attempts)
         try:
             result, error = await attempts.run(
@@ -103,30 +109,25 @@ class Worker(anyio.AsyncContextManagerMixin):
             self._under_way.remove(attempts)
         fields = {"condition": condition, "repeat": repeat, "seed": seed}
         fields |= {"seconds": attempts.seconds, "shared_cache": self._workload.shared_cache}
-        judge = self._model_for(condition)
-        extractor = strategy.extractor(question.options, question=question.text, model=judge)
-        vote = strategy.arguments().get("vote")
+        extractor = strategy.extractor(question.options, question=question.text, model=model)
         outcome: Outcome = "failed"
         pooled = b""
         try:
             if error is None:
-                if condition == self._workload.recorded:
+                if condition == config.pool:
                     pooled = await _pooled(question, extractor, result, logprobs or DeepConf().k)
-                outcome = rescored(
-                    await scoring.outcome(extractor, result, question.gold, vote),
-                    answered=result.answer is not None,
-                    strictly=bool(question.gold) and condition in config.malformed_is_wrong,
-                )
+                vote = strategy.arguments().get("vote")
+                outcome = await scoring.outcome(extractor, result, question.gold, vote)
         except TraceError as judge_failed:
             error, pooled = judge_failed, b""
+        if outcome == "unparseable" and question.gold and condition in config.malformed_is_wrong:
+            outcome = "wrong"
         if error is not None:
             result = replace(result, answer=None)
-        line = _record_line(
-            question, result, attempts, outcome=outcome, error=as_data(error), **fields
-        )
-        summary = RecordSummary.of(msgspec.json.decode(line, type=Record))
+        fields |= {"outcome": outcome, "error": as_data(error)}
+        line = _record_line(question, result, attempts, fields)
         is_refused = isinstance(error, AsyncstopError) and error.code is not None
-        return Answered(summary, line, pooled, is_refused)
+        return Answered(abridged(msgspec.json.decode(line, type=Record)), line, pooled, is_refused)
 
     def _logprobs_for(self, condition: str) -> int:
         """Conditions that share traces ask for the logprobs that any of them needs."""
@@ -167,35 +168,28 @@ def _logprobs(strategy: Strategy) -> int:
     return 0
 
 
-_CURVE_POINTS = 32
-
-
-def _record_line(question: Question, result: Result, attempts: Attempts, **fields: Any) -> bytes:
+def _record_line(
+    question: Question, result: Result, attempts: Attempts, fields: dict[str, Any]
+) -> bytes:
     """A `Record`, and whatever else `result` has, as a line of JSON.
 
     Args:
-        **fields: Those of `Record` that none of the other arguments gives.
+        fields: Those of `Record` that none of the other arguments gives.
     """
-    data = as_data(result)
+    data, asked = as_data(result), as_data(question)
     traces = data.pop("traces")
-    groups = {key: n for n, key in enumerate(dict.fromkeys(t.key for t in result.traces))}
-    for stored, trace in zip(traces, result.traces, strict=True):
+    for stored, trace, group in zip(
+        traces, result.traces, group_numbers(result.traces), strict=True
+    ):
         start, end = attempts.spans.get(trace.seed, (fields["seconds"],) * 2)
-        stored |= {"start": start, "end": end, "prompt": attempts.prompt_of.get(trace.seed)}
-        stored["group"] = None if trace.key is None else groups[trace.key]
+        prompt = attempts.prompt_of.get(trace.seed)
+        stored |= {"start": start, "end": end, "prompt": prompt, "group": group}
         if trace.scores and trace.confidences:
             stored["curve"] = _curve(trace.confidences)
-    asked = as_data(question)
     record = {"version": VERSION, "id": question.id, "question": asked.pop("text"), **asked}
     record |= {**fields, **data, **fields, **_totals(attempts.paid)}
     record["cost"] = replace(result, traces=tuple(attempts.paid)).cost
-    record |= {"prompts": as_data(attempts.prompts), "traces": traces}
-    text = json.dumps(record, ensure_ascii=False, separators=(",", ":"))
-    # JSON allows these as they are, but Python's `splitlines` and some editors break lines at them.
-    for mark in "\x85\u2028\u2029":
-        text = text.replace(mark, f"\\u{ord(mark):04x}")
-    # A model can send half of a surrogate pair, which no reader of UTF-8 would accept.
-    return text.encode(errors="replace") + b"\n"
+    return json_line(record | {"prompts": as_data(attempts.prompts), "traces": traces})
 
 
 def _totals(paid: Sequence[Trace]) -> dict[str, int]:

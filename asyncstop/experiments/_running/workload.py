@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from asyncstop._typed.forms import Form
 from asyncstop.experiments._data.questions import Question, balance, refuse_fixed_gold, sample
-from asyncstop.experiments._running.config import Config, StoredConfig
+from asyncstop.experiments._running.config import Config, ResolvedConfig
 from asyncstop.experiments._running.scoring import default_extract
 from asyncstop.policy.names import extractor_for
 from asyncstop.strategies import Strategy, cancels_traces, defaults_for, resolved
@@ -20,22 +20,29 @@ class Workload:
     """The conditions of one call.
 
     Attributes:
-        config: The user's config, with every strategy resolved.
-        defaults: The defaults with which each condition was resolved.
-        recorded: The condition whose traces go to the pool.
-        apart: The conditions that may not be served another condition's cached traces.
+        apart: The conditions that may not be served another condition's cached traces, because
+            that would make them seem cheaper than they are.
         shared_cache: Whether conditions that cancel traces may still be served others' traces.
     """
 
-    config: Config
-    defaults: dict[str, dict[str, Any]]
-    recorded: str | None
+    config: ResolvedConfig
     apart: frozenset[str]
     shared_cache: bool
 
+    def running_order(self, turn: int) -> list[str]:
+        """The order in which one question gets its conditions.
+
+        The conditions in `apart` take turns at going first. Otherwise the last would always get a
+        less busy server and a warmer prompt cache than the others.
+        """
+        sharing = [name for name in self.config.conditions if name not in self.apart]
+        rotating = [name for name in self.config.conditions if name in self.apart]
+        first = turn % max(1, len(rotating))
+        return sharing + rotating[first:] + rotating[:first]
+
 
 def resolve(
-    config: Config, data: Sequence[Question], earlier: StoredConfig | None, *, outside_cache: bool
+    config: Config, data: Sequence[Question], earlier: ResolvedConfig | None, *, outside_cache: bool
 ) -> Workload:
     """Resolve `config` for a data set. A condition of the `earlier` run keeps its own defaults.
 
@@ -45,45 +52,39 @@ def resolve(
     Raises:
         ValueError: A condition's settings are wrong.
     """
-    recorded = (earlier and earlier.pool) or config.recorded
-    if config.record and recorded not in config.conditions:
-        raise ValueError(f"a folder records one condition, and this one records {recorded!r}")
+    pool = (earlier and earlier.pool) or config.recorded
+    if config.record and pool not in config.conditions:
+        raise ValueError(f"a folder records one condition, and this one records {pool!r}")
+    golds = [gold for question in data for gold in question.gold]
     defaults, conditions = {}, {}
     for name, strategy in config.conditions.items():
         try:
-            if earlier is not None and name in earlier.defaults:
-                defaults[name] = earlier.defaults[name]
-            else:
-                golds = (gold for question in data for gold in question.gold)
-                extract = strategy.extract or extractor_for(strategy.arguments().get("vote"))
-                if not extract and strategy.instruction is None:
-                    _refuse_object_golds(strategy, data)
-                defaults[name] = defaults_for(strategy) | {
-                    "extract": extract or default_extract(golds)
-                }
-            conditions[name] = _resolved(strategy, defaults[name], is_recorded=name == recorded)
+            defaults[name] = (earlier and earlier.defaults.get(name)) or _defaults(strategy, golds)
+            conditions[name] = _resolved(strategy, defaults[name], is_recorded=name == pool)
         except ValueError as error:
             raise ValueError(f"condition {name!r}: {error}") from None
     has_others = len({*conditions, *(earlier.conditions if earlier else ())}) > 1
     apart = [name for name, each in conditions.items() if cancels_traces(each)]
     return Workload(
-        replace(config, conditions=conditions),
-        defaults,
-        recorded,
+        ResolvedConfig(**asdict(config) | {"conditions": conditions}, pool=pool, defaults=defaults),
         frozenset(apart if has_others and not config.share_traces else ()),
         shared_cache=outside_cache or config.share_traces,
     )
 
 
-def _refuse_object_golds(strategy: Strategy, data: Sequence[Question]) -> None:
-    """Refuse object golds: the default instruction asks for none, so all would be scored wrong."""
-    if isinstance(form := strategy.extractor(), Form) and form.has_fields:
-        return
-    if found := next((gold for each in data for gold in each.gold if isinstance(gold, dict)), None):
-        raise ValueError(
-            f"the gold answers are objects, such as {found!r:.100}. Name the field that holds the "
-            "answer with --gold COLUMN.FIELD, or ask for the whole object with --extract json"
-        )
+def _defaults(strategy: Strategy, golds: Sequence[Any]) -> dict[str, Any]:
+    """The defaults of a new condition, with the extractor that suits its vote or the golds."""
+    extract = strategy.extract or extractor_for(strategy.arguments().get("vote"))
+    if not extract and strategy.instruction is None:
+        found = next((gold for gold in golds if isinstance(gold, dict)), None)
+        # The prompt would ask for no object, so every answer would be scored as wrong.
+        if found and not (isinstance(form := strategy.extractor(), Form) and form.has_fields):
+            raise ValueError(
+                f"the gold answers are objects, such as {found!r:.100}. Name the field that holds "
+                "the answer with --gold COLUMN.FIELD, or ask for the whole object with "
+                "--extract json"
+            )
+    return defaults_for(strategy) | {"extract": extract or default_extract(golds)}
 
 
 def _resolved(strategy: Strategy, defaults: Mapping[str, Any], *, is_recorded: bool) -> Strategy:
@@ -96,15 +97,6 @@ def _resolved(strategy: Strategy, defaults: Mapping[str, Any], *, is_recorded: b
     return replace(resolved(strategy, defaults), extract=strategy.extract or defaults["extract"])
 
 
-def check_questions(data: Sequence[Question]) -> None:
-    """Raise ValueError unless `data` holds questions, each with an id of its own."""
-    if not data or not all(isinstance(question, Question) for question in data):
-        raise ValueError(f"questions must be one or more of Question, not {data!r:.80}")
-    [(id, count)] = Counter(question.id for question in data).most_common(1)
-    if count > 1:
-        raise ValueError(f"{count} questions have the id {id!r}")
-
-
 def choose(
     data: Sequence[Question], config: Config, asked: Mapping[str, Question]
 ) -> list[Question]:
@@ -112,7 +104,15 @@ def choose(
 
     Args:
         asked: The questions that have records, as they were shown.
+
+    Raises:
+        ValueError: There are none, or two share an id.
     """
+    if not data or not all(isinstance(question, Question) for question in data):
+        raise ValueError(f"questions must be one or more of Question, not {data!r:.80}")
+    [(id, count)] = Counter(question.id for question in data).most_common(1)
+    if count > 1:
+        raise ValueError(f"{count} questions have the id {id!r}")
     questions = list(data[: config.limit])
     if config.sample is not None:
         questions = sample(questions, config.sample, config.seed)
