@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from asyncstop.backends._embedded.backend import DEFAULT_MODEL, Embedded
-from asyncstop.backends._embedded.packing import has_bfloat16_units
+from asyncstop.backends._embedded.loading import has_bfloat16_units
 from asyncstop.sources import TraceRequest
 
 SAMPLES = 16

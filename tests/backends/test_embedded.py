@@ -292,7 +292,7 @@ async def test_a_folder(tmp_path):
 )
 def test_precision_and_saturation(units, options, precision, tmp_path, monkeypatch):
     """Precisions that give other traces have other identities, and only a CPU is saturated."""
-    monkeypatch.setattr("asyncstop.backends._embedded.packing.has_bfloat16_units", lambda: units)
+    monkeypatch.setattr("asyncstop.backends._embedded.loading.has_bfloat16_units", lambda: units)
     llm = Embedded(tmp_path, **options)
     info = llm.chat("Hello", max_completion_tokens=7).info
     assert (info.identity["dtype"], info.max_tokens) == (precision, 7)

@@ -88,6 +88,29 @@ async def test_reasoning_tokens_that_the_tokenizer_declares(cue, start):
     assert await vote((model, tokenizer)) == (f"<think>{DRAFT}</think>7", "7")
 
 
+SHOWS_REASONING = (
+    "{% for m in messages %}<|role|> {% if m.thinking %}<|in|>\n{{ m.thinking }}\n<|out|>"
+    "{% endif %}{{ m.content }}{% endfor %} GO"
+)
+
+
+@pytest.mark.parametrize(
+    ("opener", "closer", "template"),
+    [
+        ("<|in|>", "<|out|>", SHOWS_REASONING),
+        ("<|think_start|>", "<|think_end|>", CUE),
+        ("<|startofthought|>", "<|endofthought|>", CUE),
+        ("[REASON]", "[/REASON]", CUE),
+    ],
+)
+async def test_reasoning_tokens_that_nothing_declares(opener, closer, template):
+    """The template's use of them, or their names, show what they are."""
+    reply = ["GO", opener, DRAFT, closer, "<|no_think|>", "7", "<eos>"]
+    special = [opener, closer, "<|role|>", "<|no_think|>"]
+    checkpoint = reciter(reply, template=template, special=special)
+    assert await vote(checkpoint) == (f"<think>{DRAFT}</think>7", "7")
+
+
 @pytest.mark.parametrize(
     ("question", "after", "rest", "stop", "answer"),
     [

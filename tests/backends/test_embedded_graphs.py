@@ -25,7 +25,7 @@ from tests.backends.test_embedded_models import (
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from asyncstop.backends._embedded import attention, pages
+from asyncstop.backends._embedded import pages
 from asyncstop.backends._embedded.graphs import Graphs, RejectHostAccess
 from asyncstop.backends._embedded.paged import CUDA, PagedBatch
 
@@ -325,13 +325,13 @@ def test_the_gpu_kernel_gets_shapes_and_strides_that_it_takes():
 
     states = partial(torch.empty, device="meta", dtype=torch.bfloat16)
     indices = partial(torch.empty, device="meta", dtype=torch.long)
-    layer = attention.Layer(states(5003, 8, 128), states(5003, 8, 128), None)
+    layer = pages.Layer(states(5003, 8, 128), states(5003, 8, 128), None)
     prompt, reply = CUDA.prompt_page, CUDA.reply_page
     both = [
-        attention.Pages(slice(8 * prompt), indices(8, 2 + 16), prompt, prompt),
-        attention.Pages(slice(-16 * reply, None), indices(16, 2 + 1), reply, reply),
+        pages.Pages(slice(8 * prompt), indices(8, 2 + 16), prompt, prompt),
+        pages.Pages(slice(-16 * reply, None), indices(16, 2 + 1), reply, reply),
     ]
-    step = attention.PagedStep([layer], indices(16), indices(16), both, indices(16, 8))
+    step = pages.PagedStep([layer], indices(16), indices(16), both, indices(16, 8))
     new = states(16, 8, 1, 128)
     with Aligned() as mode:
         output = step.attend(0, states(16, 40, 1, 128), new, new, 0.1)

@@ -4,17 +4,22 @@ import string
 
 import pytest
 
-from asyncstop.backends._embedded.rows import Mailbox, Prompt, Row, Settings
+from asyncstop.backends._embedded.engine import Prompt, Row, Settings
 from asyncstop.sources import TraceRequest
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
+from asyncstop.backends._embedded.batches import CohortBatch  # noqa: E402
 from asyncstop.backends._embedded.chat import Chat  # noqa: E402
 from asyncstop.backends._embedded.decoder import Decoder  # noqa: E402
-from asyncstop.backends._embedded.loading import MIXED, choose_placement, load_model  # noqa: E402
-from asyncstop.backends._embedded.packing import has_bfloat16_units  # noqa: E402
+from asyncstop.backends._embedded.loading import (  # noqa: E402
+    MIXED,
+    choose_placement,
+    has_bfloat16_units,
+    load_model,
+)
 from asyncstop.backends._embedded.paged import PagedBatch  # noqa: E402
 from asyncstop.backends._embedded.sampling import sample  # noqa: E402
 
@@ -95,10 +100,11 @@ def assert_plain(model, prompt, chunks, *, at=None, tolerance=1e-4):
         )
 
 
-class Inbox(Mailbox):
-    """A mailbox that needs no event loop."""
+class Inbox(Row):
+    """A row that needs no event loop."""
 
-    def __init__(self):
+    def __init__(self, prompt, request):
+        self.prompt, self.request = prompt, request
         self.items, self.closed = [], False
         self.put = self.items.append
 
@@ -111,9 +117,9 @@ def add(decoder, text, seed, max_tokens):
     """Queue a trace, and return its prompt and its inbox."""
     settings = Settings(temperature=1.5, top_k=20, top_p=0.9, max_tokens=max_tokens)
     prompt = Prompt([{"role": "user", "content": text}], settings)
-    row = Row(prompt, TraceRequest(0, seed, top_logprobs=5), Inbox())
+    row = Inbox(prompt, TraceRequest(0, seed, top_logprobs=5))
     decoder.add([row])
-    return text, row.mailbox
+    return text, row
 
 
 def finish(decoder):
@@ -154,7 +160,7 @@ def test_logprobs_match_a_plain_forward_pass(kind):
     model = tiny(kind)
     decoder = new_decoder(model)
     come_and_go(model, decoder)
-    assert (decoder.batch is not None) == ARCHITECTURES[kind][1]
+    assert isinstance(decoder.batch, CohortBatch) != ARCHITECTURES[kind][1]
     assert isinstance(decoder.batch, PagedBatch) == (kind in PAGED)
 
 

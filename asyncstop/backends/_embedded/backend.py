@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from asyncstop._checks import whole
 from asyncstop._sampling import IfSupported
 from asyncstop._typed import VotingMethods
-from asyncstop.backends._embedded.engine import Engine, holding_exit
-from asyncstop.backends._embedded.rows import Mailbox, Prompt, Row, Settings
+from asyncstop.backends._embedded.engine import Engine, Prompt, Row, Settings, holding_exit
 from asyncstop.errors import SetupError
 from asyncstop.sources import (
     Chunk,
@@ -189,18 +188,14 @@ class Embedded(VotingMethods):
         return [self._profile]
 
     async def _stream(self, prompt: Prompt, request: TraceRequest) -> AsyncIterator[Chunk]:
-        row = Row(prompt, request, Mailbox())
+        row = Row(prompt, request)
         try:
             await self._engine.submit(row)
-            while True:
-                item = await row.mailbox.get()
-                if not isinstance(item, Chunk):
-                    raise item
-                yield item
-                if item.finish_reason:
-                    return
+            while not (chunk := await row.get()).finish_reason:
+                yield chunk
+            yield chunk
         finally:
-            row.mailbox.closed = True
+            row.closed = True
 
     @cached_property
     def _placement(self) -> "Placement | None":

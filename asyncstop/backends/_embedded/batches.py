@@ -3,21 +3,21 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from asyncstop.backends._embedded import sampling
 from asyncstop.backends._embedded.network import Network, Prefill
-from asyncstop.backends._embedded.trace import Trace
+from asyncstop.backends._embedded.sampling import Trace, sample_traces
 
 _SPARE = 64
 """How many tokens a padded batch can grow by before its cache is copied."""
 
 
 class Batch(ABC):
-    """Traces that share each forward pass.
+    """Traces that get their next tokens in one step.
 
     Attributes:
         traces: Its rows, oldest first.
@@ -58,14 +58,20 @@ class Batch(ABC):
         """Read each row's last token and sample its next, without waiting for a GPU to finish."""
 
 
-class _StackedBatch(Batch):
-    """A batch whose cache has a row for each trace, and is rebuilt when the traces change."""
+@dataclass(slots=True)
+class _Group:
+    """A Transformers cache, and the traces of its rows."""
+
+    traces: list[Trace]
+    cache: Any
+
+
+class _PlainBatch(Batch):
+    """A batch that uses the caches which the model itself makes."""
 
     def __init__(self, network: Network, static: bool) -> None:
         super().__init__(network, static)
-        self._cache: Any = None
-        self._cached: dict[Trace, int] = {}
-        self._prefills: dict[Trace, Prefill] = {}
+        self.clear()
 
     def add(self, traces: Sequence[Trace], prompt: Prefill, prefill: Prefill) -> None:
         self.traces += traces
@@ -73,38 +79,39 @@ class _StackedBatch(Batch):
 
     def keep(self, traces: list[Trace]) -> None:
         self.traces, self._prefills = traces, {trace: self._prefills[trace] for trace in traces}
-        if not traces:
-            self._cache, self._cached = None, {}
+        self._groups = [group for group in self._groups if self._prefills.keys() & group.traces]
 
     def clear(self) -> None:
-        self.keep([])
+        self.traces = []
+        self._prefills: dict[Trace, Prefill] = {}
+        self._groups: list[_Group] = []
+
+
+class PaddedBatch(_PlainBatch):
+    """Rows of any length in one cache, padded on the left. Each has its own copy of its prompt."""
 
     def step(self) -> torch.Tensor:
-        traces = self.traces
-        if traces != list(self._cached):
-            keep = [self._cached[trace] for trace in traces if trace in self._cached]
-            self._regroup(keep, [self._prefills[trace].cache for trace in traces[len(keep) :]])
-            self._cached = {trace: row for row, trace in enumerate(traces)}
-        logprobs = self._forward([trace.ids for trace in traces])
-        return sampling.sample_traces(logprobs, traces, self.static)
+        self._groups = self._groups or [_Group([], None)]
+        [group] = self._groups
+        if group.traces != self.traces:
+            self._regroup(group)
+        lengths = torch.tensor([[len(trace.ids)] for trace in self.traces])
+        width = int(lengths.max())
+        logprobs, _ = self._network.forward(
+            [trace.ids[-1:] for trace in self.traces],
+            group.cache,
+            attention_mask=(torch.arange(width) >= width - lengths).long(),
+            position_ids=lengths - 1,
+        )
+        return sample_traces(logprobs, self.traces, self.static)
 
-    @abstractmethod
-    def _regroup(self, keep: list[int], joining: list[Any]) -> None:
-        """Keep these rows of the cache, and add one for each joining cache."""
-
-    @abstractmethod
-    def _forward(self, rows: list[list[int]]) -> torch.Tensor:
-        """Read the last token of each row, and give the logprobs of its next."""
-
-
-class PaddedBatch(_StackedBatch):
-    """Rows of any length, padded on the left. Each has its own copy of its prompt."""
-
-    def _regroup(self, keep: list[int], joining: list[Any]) -> None:
+    def _regroup(self, group: _Group) -> None:
+        """Rebuild the cache of `group`, with a row for each of the batch's traces."""
         width = max(len(trace.ids) for trace in self.traces) - 1
-        parts = [(self._cache, row) for row in keep] + [(cache, 0) for cache in joining]
-        cache = self._cache or DynamicCache()
-        layers: list[Any] = cache.layers if self._cache else list(parts[0][0].layers)
+        cached = {trace: (group.cache, row) for row, trace in enumerate(group.traces)}
+        parts = [cached.get(trace) or (self._prefills[trace].cache, 0) for trace in self.traces]
+        cache = group.cache or DynamicCache()
+        layers: list[Any] = cache.layers if group.cache else list(parts[0][0].layers)
         # A layer at a time, so that the old and the new cache are never both held in full.
         for depth, old in enumerate(layers):
             sources = [(source.layers[depth], row) for source, row in parts]
@@ -115,46 +122,50 @@ class PaddedBatch(_StackedBatch):
                 layer.keys, layer.values = _stack(keys, seen, 0), _stack(values, seen, 0)
                 layer.cumulative_length = width
             else:
-                layer = _RoomyLayer(
-                    _stack(keys, width, _SPARE), _stack(values, width, _SPARE), width
-                )
+                room = _stack(keys, width, _SPARE), _stack(values, width, _SPARE)
+                layer = _RoomyLayer(*room, width)
             layers[depth] = layer
         cache.layers = layers
-        self._cache = cache
-
-    def _forward(self, rows: list[list[int]]) -> torch.Tensor:
-        width, lengths = max(map(len, rows)), torch.tensor([[len(row)] for row in rows])
-        logprobs, _ = self._network.forward(
-            [row[-1:] for row in rows],
-            self._cache,
-            attention_mask=(torch.arange(width) >= width - lengths).long(),
-            position_ids=lengths - 1,
-        )
-        return logprobs
+        group.traces, group.cache = list(self.traces), cache
 
 
-class Cohort(_StackedBatch):
-    """Traces that began one prompt at the same step, for models whose state cannot be padded.
+class CohortBatch(_PlainBatch):
+    """A forward pass for each group of traces that began one prompt at the same step.
 
-    If the model has no standard cache, each step reads the whole text again.
+    It is for models whose state cannot be padded. If the model has no standard cache, each step
+    reads the whole text again.
     """
 
-    def accepts(self, prefill: Prefill) -> bool:
-        """Whether traces that begin with `prefill` can still join."""
-        return not self._cached and prefill in self._prefills.values()
+    def step(self) -> torch.Tensor:
+        grouped = {trace for group in self._groups for trace in group.traces}
+        joining: dict[Prefill, list[Trace]] = {}
+        for trace in self.traces:
+            if trace not in grouped:
+                joining.setdefault(self._prefills[trace], []).append(trace)
+        for prefill, traces in joining.items():
+            self._groups.append(group := _Group(traces, copy.deepcopy(prefill.cache)))
+            self._select(group, [0] * len(traces))
+        logprobs: dict[Trace, torch.Tensor] = {}
+        for group in self._groups:
+            kept = [row for row, trace in enumerate(group.traces) if trace in self._prefills]
+            if len(kept) < len(group.traces):
+                group.traces = [group.traces[row] for row in kept]
+                self._select(group, kept)
+            logprobs.update(zip(group.traces, self._forward(group), strict=True))
+        in_order = torch.stack([logprobs[trace] for trace in self.traces])
+        return sample_traces(in_order, self.traces, self.static)
 
-    def _regroup(self, keep: list[int], joining: list[Any]) -> None:
-        if joining:
-            self._cache, keep = copy.deepcopy(joining[0]), [0] * len(joining)
-        if self._cache is not None:
-            self._cache.reorder_cache(torch.tensor(keep, device=self._network.device))
+    def _select(self, group: _Group, rows: list[int]) -> None:
+        if group.cache is not None:
+            group.cache.reorder_cache(torch.tensor(rows, device=self._network.device))
 
-    def _forward(self, rows: list[list[int]]) -> torch.Tensor:
+    def _forward(self, group: _Group) -> torch.Tensor:
+        rows = [trace.ids for trace in group.traces]
         read = len(rows[0]) - 1
-        if self._cache is None or read == self._network.rescales_at:
-            logprobs, self._cache = self._network.forward(rows, None)
+        if group.cache is None or read == self._network.rescales_at:
+            logprobs, group.cache = self._network.forward(rows, None)
         else:
-            logprobs, self._cache = self._network.extend([r[-1:] for r in rows], self._cache, read)
+            logprobs, group.cache = self._network.extend([r[-1:] for r in rows], group.cache, read)
         return logprobs
 
 

@@ -1,18 +1,23 @@
 """Messages to tokens and tokens to text, as a checkpoint's template and settings define them."""
 
 import math
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain, permutations
 from typing import Any
 
 from asyncstop.answers.replies import REASONING_MARKS
-from asyncstop.backends._embedded.rows import Prompt
+from asyncstop.backends._embedded.engine import Prompt
 from asyncstop.errors import SetupError
 
 _MARKER = "QZXJ"
 """Added to a message, to find where the chat template puts it."""
+
+_REASONING_TAG = re.compile(r"[<\[].*(?:think|thought|reason).*[>\]]", re.IGNORECASE)
+_CLOSES = re.compile("/|end|stop|close", re.IGNORECASE)
 
 _CONTEXT_NAMES = (
     "max_position_embeddings",
@@ -58,7 +63,7 @@ class Chat:
         self._processor_template = processor_template
         self._generation = getattr(model, "generation_config", None)
         self._special = cache(lambda token: _special_text(tokenizer, token))
-        self._own_tags = _declared_tags(tokenizer)
+        self._own_tags = self._reasoning_tags()
         config = model.config.get_text_config(decoder=True)
         self.context = _context_length(config)
         stated = (getattr(part, "eos_token_id", None) for part in (self._generation, config))
@@ -161,14 +166,38 @@ class Chat:
 
         Fine-tuned checkpoints often omit it from their end tokens, and then invent a next turn.
         """
-        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _MARKER}]
-        try:
-            _, text = self._apply_marked(turns, {})
-        except Exception:  # There is no template, or it needs other messages.
-            return []
-        after = text.partition(_MARKER)[2].strip()
+        after = self._rendered_reply().partition(_MARKER)[2].strip()
         ids = self._tokenizer.encode(after, add_special_tokens=False)
         return ids if len(ids) == 1 and self._special(ids[0]) == after else []
+
+    def _reasoning_tags(self) -> dict[str, str]:
+        """The model's reasoning tokens that extractors do not know, each with the usual tag."""
+        tokenizer, tags = self._tokenizer, {}
+        for pair in (_declared_tags(tokenizer), self._template_tags(), *_named_tags(tokenizer)):
+            are_tokens = all(len(tokenizer.encode(t, add_special_tokens=False)) == 1 for t in pair)
+            if are_tokens and pair not in REASONING_MARKS:
+                tags |= dict(zip(pair, ("<think>", "</think>"), strict=True))
+        return tags
+
+    def _template_tags(self) -> tuple[str, str]:
+        """The added tokens between which the chat template writes an earlier reply's reasoning."""
+        reasoning = _MARKER.lower()
+        fields = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning)
+        text = self._rendered_reply(**fields)
+        before, _, after = text.partition(reasoning)
+        # A token that the conversation has twice also marks something other than reasoning.
+        added = [tag for tag in self._tokenizer.get_added_vocab() if text.count(tag) == 1]
+        opener = next((tag for tag in added if before.rstrip().endswith(tag)), "")
+        closer = next((tag for tag in added if after.lstrip().startswith(tag)), "")
+        return opener, closer
+
+    def _rendered_reply(self, **fields: str) -> str:
+        """A short conversation whose reply is `_MARKER`; empty if the template refuses it."""
+        reply = {"role": "assistant", "content": _MARKER, **fields}
+        try:
+            return self._apply_marked([{"role": "user", "content": "Hi"}, reply], {})[1]
+        except Exception:  # There is no template, or it needs other messages.
+            return ""
 
 
 class Reply:
@@ -232,17 +261,24 @@ def _context_length(config: Any) -> int:
     return length
 
 
-def _declared_tags(tokenizer: Any) -> dict[str, str]:
-    """Reasoning tokens that the tokenizer declares and extractors do not know, with usual tags."""
+def _declared_tags(tokenizer: Any) -> tuple[str, str]:
+    """The tags around reasoning in the tokenizer's description of a response."""
     fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
     field = fields.get("reasoning_content") or fields.get("thinking") or {}
-    opener, closer = str(field.get("open", "")).strip(), str(field.get("close", "")).strip()
-    are_tokens = all(
-        len(tokenizer.encode(t, add_special_tokens=False)) == 1 for t in (opener, closer)
-    )
-    if not are_tokens or (opener, closer) in REASONING_MARKS:
-        return {}
-    return {opener: "<think>", closer: "</think>"}
+    return str(field.get("open", "")).strip(), str(field.get("close", "")).strip()
+
+
+def _named_tags(tokenizer: Any) -> Iterator[tuple[str, str]]:
+    """Pairs of added tokens whose names say that they open and close reasoning."""
+    added = tokenizer.get_added_vocab().keys() - chain(*REASONING_MARKS)
+    names = sorted(filter(_REASONING_TAG.fullmatch, added))
+    for opener, closer in permutations(names, 2):
+        if _CLOSES.search(closer) and not _CLOSES.search(opener) and _stem(opener) == _stem(closer):
+            yield opener, closer
+
+
+def _stem(tag: str) -> str:
+    return re.sub(r"start|begin|open|end|stop|close|[\W_]", "", tag.lower())
 
 
 def _special_text(tokenizer: Any, token: int) -> str:

@@ -9,18 +9,17 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
-from asyncstop.backends._embedded.batches import Batch, Cohort, PaddedBatch
+from asyncstop.backends._embedded.batches import Batch, CohortBatch, PaddedBatch
 from asyncstop.backends._embedded.chat import Chat, Encoded
+from asyncstop.backends._embedded.engine import Prompt, Row
 from asyncstop.backends._embedded.network import Network, Prefill, first_tokens
 from asyncstop.backends._embedded.paged import CPU, CUDA, PagedBatch, Tuning
-from asyncstop.backends._embedded.rows import Prompt, Row
-from asyncstop.backends._embedded.sampling import sample_traces
-from asyncstop.backends._embedded.trace import Trace
+from asyncstop.backends._embedded.sampling import Trace, sample_traces
 from asyncstop.errors import SetupError, TraceError
 
 
 class Decoder:
-    """The waiting and live traces of one model. A trace leaves when its mailbox is closed.
+    """The waiting and live traces of one model. A trace leaves when its row is closed.
 
     When memory is full, the newest traces go back to waiting. They keep their tokens, which the
     model reads again once there is room.
@@ -51,8 +50,7 @@ class Decoder:
         # A prompt stays read while a batch needs it, and a few stay for traces yet to come.
         self._prefills: WeakValueDictionary[tuple[int, ...], Prefill] = WeakValueDictionary()
         self._recent: deque[Prefill] = deque(maxlen=4)
-        self._cohorts: list[Cohort] = []
-        self.batch: Batch | None = PaddedBatch(network, self._static) if network.pads else None
+        self.batch: Batch = (PaddedBatch if network.pads else CohortBatch)(network, self._static)
         # Pages keep the tokens that a sliding window has left, which pays only with CUDA graphs.
         if network.keeps_all or (network.pads and self._static):
             paged = PagedBatch(network, tuning)
@@ -78,24 +76,18 @@ class Decoder:
     @torch.inference_mode()
     def advance(self) -> None:
         """Free the traces that have ended. Then admit a prompt's traces, or else take a step."""
-        for batch in self._batches():
-            if len(live := [trace for trace in batch.traces if trace.live]) < len(batch.traces):
-                with self._recovering(live, batch):
-                    batch.keep(live)
-        self._cohorts = [cohort for cohort in self._cohorts if cohort.traces]
+        if len(live := [trace for trace in self.batch.traces if trace.live]) < self._count():
+            with self._recovering(live, self.batch):
+                self.batch.keep(live)
         if not self._admit():
-            for batch in self._batches():
-                self._step(batch)
+            self._step()
         if not self._count():
             self._send()
             if not self._waiting:
                 self._max_rows = self._max_batch
 
-    def _batches(self) -> Sequence[Batch]:
-        return [self.batch] if self.batch else self._cohorts
-
     def _count(self) -> int:
-        return sum(len(batch.traces) for batch in self._batches())
+        return len(self.batch.traces)
 
     def _admit(self) -> bool:
         """Start the next waiting traces that have the same tokens, and say if there were any."""
@@ -107,8 +99,7 @@ class Decoder:
             return False
         first = self._waiting[0]
         traces = list(takewhile(lambda trace: trace.ids == first.ids, self._waiting[:room]))
-        if self.batch:
-            traces = traces[: self.batch.room_for(traces)]
+        traces = traces[: self.batch.room_for(traces)]
         if not traces and self._count():
             return False
         del self._waiting[: len(traces) or 1]
@@ -125,7 +116,7 @@ class Decoder:
         if not self._count():
             self._notice_changes()
         for trace in traces:
-            trace.row.request.queued = False
+            trace.row.request.queued = False  # Not `mark_sent`: this thread has no loop's clock.
         prompt = prefill = self._read_prompt(traces)
         if prompt and len(traces[0].ids) > len(traces[0].prompt):
             prefill = self._read(tuple(traces[0].ids), traces)
@@ -135,9 +126,8 @@ class Decoder:
         self._append(traces, sample_traces(logprobs, traces, self._static))
         self._send()
         if live := [trace for trace in traces if trace.live]:
-            batch = self.batch or self._cohort_for(prefill)
-            with self._recovering(live, batch):
-                batch.add(live, prompt, prefill)
+            with self._recovering(live, self.batch):
+                self.batch.add(live, prompt, prefill)
 
     def _notice_changes(self) -> None:
         """Reuse no cached prompt or graph if the user has changed the model since the last vote."""
@@ -146,16 +136,9 @@ class Decoder:
         if self._network.update_hooks():
             self._prefills.clear()
 
-    def _cohort_for(self, prefill: Prefill) -> Cohort:
-        for cohort in self._cohorts:
-            if cohort.accepts(prefill):
-                return cohort
-        self._cohorts.append(Cohort(self._network, self._static))
-        return self._cohorts[-1]
-
     def _read_prompt(self, traces: list[Trace]) -> Prefill | None:
         ids = traces[0].prompt
-        prefill = self._prefills.get(ids) or (self.batch.known(ids) if self.batch else None)
+        prefill = self._prefills.get(ids) or self.batch.known(ids)
         if prefill is None and (prefill := self._read(ids, traces)):
             self._prefills[ids] = prefill
             self._recent.append(prefill)
@@ -182,7 +165,8 @@ class Decoder:
                 known, cache = end, prefill.cache
         return known, None if cache is None else first_tokens(cache, known)
 
-    def _step(self, batch: Batch) -> None:
+    def _step(self) -> None:
+        batch = self.batch
         with self._recovering([], batch):
             while not batch.fits():
                 *others, newest = batch.traces

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,12 +21,7 @@ _CAPTURING = threading.Lock()
 
 Step = Callable[[], torch.Tensor]
 
-
-class Recorder(Protocol):
-    """Records steps, for replay on the same tensors."""
-
-    def record(self, step: Step) -> Step:
-        """A function that repeats the work of `step`, and always returns the same tensor."""
+NewRecorder = Callable[[torch.device], "CudaRecorder"]
 
 
 class CudaRecorder:
@@ -38,6 +33,7 @@ class CudaRecorder:
         self._first: Any = None
 
     def record(self, step: Step) -> Step:
+        """A function that repeats the work of `step`, and always returns the same tensor."""
         # Not torch.cuda.graph, which empties the allocator's cache at each capture, and leaves the
         # thread on the wrong stream after one that fails.
         graph: Any = torch.cuda.CUDAGraph()
@@ -89,15 +85,13 @@ class Graphs:
 
     Args:
         device: Where the steps run.
-        new_recorder: Makes a `Recorder` for the device. With None, nothing is recorded.
+        new_recorder: Makes a recorder for the device. With None, nothing is recorded.
     """
 
-    def __init__(
-        self, device: torch.device, new_recorder: Callable[[torch.device], Recorder] | None
-    ) -> None:
+    def __init__(self, device: torch.device, new_recorder: NewRecorder | None) -> None:
         self._device = device
         self._new_recorder = new_recorder
-        self._recorder: Recorder | None = None
+        self._recorder: CudaRecorder | None = None
         self._graphs: dict[Hashable, _Graph] = {}
         self._inspected = False
 
@@ -125,11 +119,9 @@ class Graphs:
             return graph.replay()
         step = partial(function, count, *graph.inputs)
         try:
-            return (
-                self._check(graph, graph.replay, step)
-                if graph.replay
-                else self._record(graph, step)
-            )
+            if graph.replay:
+                return self._check(graph, graph.replay, step)
+            return self._record(graph, step)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

@@ -1,21 +1,25 @@
-"""Loads a checkpoint, on a device and in a precision."""
+"""Loads a checkpoint, on a device and in a precision, with its weights packed for a CPU."""
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
 from transformers.utils.hub import cached_file
 
-from asyncstop.backends._embedded import packing
 from asyncstop.backends._embedded.chat import Chat
 from asyncstop.errors import SetupError
 
 MIXED = "bfloat16-mixed"
 """Linear layers multiply in bfloat16, and all else is in float32."""
+
+_onednn = torch.ops.mkldnn
+_USUAL_ROWS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +53,7 @@ def choose_placement(device: Any, dtype: Any) -> Placement:
         return Placement(device, str(dtype).removeprefix("torch."))
     if device.type != "cpu":
         return Placement(device, "auto")
-    return Placement(device, MIXED if packing.has_bfloat16_units() else "float32")
+    return Placement(device, MIXED if has_bfloat16_units() else "float32")
 
 
 def download(name: str, commit: str) -> None:
@@ -82,7 +86,7 @@ def load_model(name: str, revision: str | None, placement: Placement) -> Any:
     model = loader.from_pretrained(name, dtype=dtype, **options)
     model.to(placement.device)
     if placement.on_cpu and not getattr(model, "is_quantized", False):
-        (packing.pack_mixed if placement.precision == MIXED else packing.pack)(model)
+        _pack(model, mixed=placement.precision == MIXED)
     return model.eval()
 
 
@@ -122,3 +126,63 @@ def _json(name: str, file: str, revision: str | None) -> dict[str, Any]:
     except OSError:
         return {}
     return json.loads(Path(path).read_bytes()) if path else {}
+
+
+def _can_pack() -> bool:
+    """Whether oneDNN's x86 kernels are there."""
+    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return x86 and bool(torch.backends.mkldnn.is_available())  # type: ignore[no-untyped-call]
+
+
+def has_bfloat16_units() -> bool:
+    """Whether bfloat16 products run in hardware. Emulated, they are slower than float32."""
+    in_hardware = _can_pack() and torch.cpu._is_avx512_bf16_supported()
+    return in_hardware and bool(_onednn._is_mkldnn_bf16_supported())
+
+
+def _pack(model: Any, *, mixed: bool) -> None:
+    """Lay out the weights of linear layers for this CPU's vector units, if it has kernels for them.
+
+    With `mixed`, the model becomes float32 and those layers multiply in bfloat16. The output layer
+    stays in float32: bfloat16 would round a logit of 20 to the nearest 0.125.
+    """
+    has_kernels = {torch.float32: _can_pack(), torch.bfloat16: has_bfloat16_units()}
+    if not (mixed or has_kernels.get(model.dtype)):
+        return
+    output = model.get_output_embeddings()
+    # Names only, so that each layer's plain weights can be freed before the next is packed.
+    for name in [name for name, layer in model.named_modules() if type(layer) is nn.Linear]:
+        layer = model.get_submodule(name)
+        outer = torch.float32 if mixed else layer.weight.dtype
+        inner = torch.bfloat16 if mixed and layer is not output else outer
+        model.set_submodule(name, _PackedLinear(layer, inner, outer))
+    if mixed:
+        model.float()
+        model.config.dtype = torch.float32
+
+
+class _PackedLinear(nn.Module):
+    """A linear layer for inference, which multiplies in `inner` for a model that is in `outer`."""
+
+    def __init__(self, layer: nn.Linear, inner: torch.dtype, outer: torch.dtype) -> None:
+        super().__init__()
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.bias = layer.bias
+        self._inner, self._outer = inner, outer
+        self._packed = _onednn._reorder_linear_weight(layer.weight.detach().to(inner), _USUAL_ROWS)
+
+    @cached_property
+    def weight(self) -> torch.Tensor:
+        """The plain weights, for the few models that read them directly."""
+        dense: torch.Tensor = self._packed.to_dense()
+        return dense.to(self._outer)
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        if states.numel() == self.in_features:
+            # A lone row takes another kernel, whose rounding could change a seeded trace.
+            return self.forward(states.expand(2, *states.shape))[0]
+        product: torch.Tensor = _onednn._linear_pointwise(
+            states.to(dtype=self._inner), self._packed, None, "none", [], ""
+        )
+        product = product.to(dtype=self._outer)
+        return product if (bias := self.bias) is None else product + bias

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from asyncstop.backends._embedded import attention, sampling
+from asyncstop.backends._embedded import pages, sampling
 from asyncstop.backends._embedded.batches import Batch
-from asyncstop.backends._embedded.graphs import CudaRecorder, Graphs, Recorder, release_memory
+from asyncstop.backends._embedded.graphs import CudaRecorder, Graphs, NewRecorder, release_memory
 from asyncstop.backends._embedded.network import PROBE, Network, Prefill
 from asyncstop.backends._embedded.pages import Page, PagedCache, Side
-from asyncstop.backends._embedded.trace import Trace
+from asyncstop.backends._embedded.sampling import Trace
 
 logger = logging.getLogger("asyncstop")
 
@@ -34,7 +34,7 @@ class Tuning:
     piece: int
     prompt_page: int
     reply_page: int
-    recorder: Callable[[torch.device], Recorder] | None = None
+    recorder: NewRecorder | None = None
 
 
 CPU = Tuning(max_batch=32, piece=128, prompt_page=512, reply_page=32)
@@ -57,7 +57,7 @@ class PagedBatch(Batch):
         cache, probed = self._cache, self._network.probed
         rows: list[Any] = ["probe"]
         try:
-            attention.install(self._network.attention_name)
+            pages.install_attention(self._network.attention_name)
             cache.resize(cache.prompts.size + cache.replies.size)
             cache.store(cache.prompts, probed.cache, range(2), rows)
             cache.store(cache.replies, probed.cache, range(2, 3), rows)
@@ -152,11 +152,11 @@ class PagedBatch(Batch):
         self, rows: torch.Tensor, parts: torch.Tensor, *tables: torch.Tensor
     ) -> torch.Tensor:
         tokens, positions, slots = rows
-        pages = [
-            attention.Pages(side.span(len(table)), table, side.size, self._filled(side))
+        spans = [
+            pages.Pages(side.span(len(table)), table, side.size, self._filled(side))
             for side, table in zip(self._cache.sides, tables, strict=True)
         ]
-        step = attention.PagedStep(self._cache.layers, positions, slots, pages, parts)
+        step = pages.PagedStep(self._cache.layers, positions, slots, spans, parts)
         logprobs, _ = self._network.call(
             tokens[:, None],
             position_ids=positions[:, None],
@@ -216,7 +216,7 @@ class _Layout:
             least = 8 if side.at_end else 2  # Every row reads a prompt's page, so it costs more.
             count = min(round_up(len(side.pages), least), cache.capacity // side.size)
             most = max(len(page.readers) for page in side.pages)
-            width = 1 if side.at_end else round_up(most + -most % attention.TILE)
+            width = 1 if side.at_end else round_up(most + -most % pages.TILE)
             table = [[0] * (2 + width)] * count
             for index, page in enumerate(side.pages):
                 place = count - 1 - index if side.at_end else index
