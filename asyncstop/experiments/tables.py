@@ -5,17 +5,24 @@ import html
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, astuple, dataclass, fields
 from importlib import import_module
-from typing import Any, Self, TextIO, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TextIO, TypeAlias, TypeVar
 
 import rich.console
 import rich.table
 
 from asyncstop.results import html_table
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
 _T = TypeVar("_T")
+_Item = TypeVar("_Item", bound="DataclassInstance")
+
+Columns: TypeAlias = dict[str, Callable[[_T], str]]
+"""Each heading, and the function that gives an item's cell under it."""
 
 # Control codes, and the marks that reverse the text around them.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -43,12 +50,7 @@ class Table:
 
     @classmethod
     def of(
-        cls,
-        title: str,
-        columns: Mapping[str, Callable[[_T], str]],
-        items: Iterable[_T],
-        note: str = "",
-        labels: int = 1,
+        cls, title: str, columns: Columns[_T], items: Iterable[_T], note: str = "", labels: int = 1
     ) -> Self:
         """A row for each of `items`, from a function for each column."""
         rows = [[cell(item) for cell in columns.values()] for item in items]
@@ -92,7 +94,7 @@ class Table:
         return html_table(self.title, self.header, self.rows, self.note)
 
 
-class Summary(list[_T]):
+class Summary(list[_Item]):
     """A list of dataclasses that also prints, and shows in a notebook, as tables.
 
     Attributes:
@@ -100,7 +102,7 @@ class Summary(list[_T]):
     """
 
     def __init__(
-        self, kind: type, items: Iterable[_T], tables: Sequence[Table], cautions: Sequence[str]
+        self, kind: type, items: Iterable[_Item], tables: Sequence[Table], cautions: Sequence[str]
     ) -> None:
         super().__init__(items)
         self._columns = [field.name for field in fields(kind)]
@@ -116,24 +118,16 @@ class Summary(list[_T]):
 
     def as_json(self) -> str:
         """An array with every field of each item."""
-        return (
-            json.dumps(
-                [dict(zip(self._columns, row, strict=True)) for row in self._rows()], indent=2
-            )
-            + "\n"
-        )
+        return json.dumps([asdict(item) for item in self], indent=2) + "\n"
 
     def as_csv(self) -> str:
         """A header, and a row with every field of each item."""
-        write_csv(text := io.StringIO(), self._columns, self._rows())
+        write_csv(text := io.StringIO(), self._columns, map(astuple, self))
         return text.getvalue()
 
     def to_pandas(self) -> Any:
         """The rows of `as_csv` as a DataFrame. It needs pandas."""
-        return import_module("pandas").DataFrame(self._rows(), columns=self._columns)
-
-    def _rows(self) -> list[list[Any]]:
-        return [[getattr(item, name) for name in self._columns] for item in self]
+        return import_module("pandas").DataFrame(map(astuple, self), columns=self._columns)
 
     def __str__(self) -> str:
         return "\n".join([self.as_text(), *map(one_line, self.cautions)])

@@ -1,23 +1,22 @@
 """Paired tests between conditions. The question is the unit, however often it was repeated."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from scipy import stats
 
 from asyncstop.experiments._bootstrap import interval, resampled_sums
 from asyncstop.experiments._reports.study import MEASURES, Condition, Location, Observation, Study
-from asyncstop.experiments.tables import Summary, Table, shown, span
+from asyncstop.experiments.tables import Columns, Summary, Table, shown, span
 
 Pairs: TypeAlias = Sequence[tuple[str, str]] | Literal["all"] | None
 
 _TESTED = ("accuracy", "wrong_commitment", "tokens")
 _ByRepeat: TypeAlias = dict[tuple[tuple[str, int], int], Observation]
-_Columns: TypeAlias = dict[str, Callable[["Contrast"], str]]
 
 _FEWEST_DISCORDANT = 6
 """With fewer questions that differ, no split of them gives an exact p-value under 0.05."""
@@ -129,9 +128,8 @@ def _pairs(study: Study, baseline: str | None, pairs: Pairs) -> list[tuple[str, 
 
 
 def _contrast(measure: str, condition: Condition, baseline: Condition) -> Contrast | None:
-    binary = measure != "tokens"
     ours, theirs = (
-        {(r.question, r.repeat): r for r in (side.labelled if binary else side.fairly_costed)}
+        {(r.question, r.repeat): r for r in side.measured(measure)}
         for side in (condition, baseline)
     )
     ours, theirs = _repeated(ours, theirs), _repeated(theirs, ours)
@@ -146,7 +144,18 @@ def _contrast(measure: str, condition: Condition, baseline: Condition) -> Contra
     changed = differences[differences != 0]
     sums = resampled_sums(differences, np.random.default_rng(0))
     difference, low, high = interval(sums / len(differences))
-    contrast = Contrast(
+    own: dict[str, Any] = {}  # The fields that only some measures have.
+    if measure == "tokens":
+        own["estimated"] = any(side[k].estimated_tokens for side in (ours, theirs) for k in shared)
+    else:
+        gained = own["only_condition"] = int(np.sum((mine > 0.5) & (base <= 0.5)))
+        lost = own["only_baseline"] = int(np.sum((mine <= 0.5) & (base > 0.5)))
+        differ = gained + lost
+        own["mcnemar_p"] = float(stats.binomtest(gained, differ).pvalue) if differ else 1.0
+    if measure == "wrong_commitment":
+        own["baseline_risk"] = _risk(theirs[k] for k in shared)
+        own["baseline_risk_where_answered"] = _risk(theirs[k] for k in shared if ours[k].answered)
+    return Contrast(
         measure=measure,
         condition=condition.label,
         baseline=baseline.label,
@@ -157,22 +166,8 @@ def _contrast(measure: str, condition: Condition, baseline: Condition) -> Contra
         low=low,
         high=high,
         wilcoxon_p=float(stats.wilcoxon(changed).pvalue) if len(changed) > 1 else 1.0,
-        estimated=not binary
-        and any(side[k].estimated_tokens for side in (ours, theirs) for k in shared),
+        **own,
     )
-    if binary:
-        gained = int(np.sum((mine > 0.5) & (base <= 0.5)))
-        lost = int(np.sum((mine <= 0.5) & (base > 0.5)))
-        p_value = float(stats.binomtest(gained, gained + lost).pvalue) if gained + lost else 1.0
-        contrast = replace(contrast, only_condition=gained, only_baseline=lost, mcnemar_p=p_value)
-    if measure == "wrong_commitment":
-        answered = [key for key in shared if ours[key].answered]
-        contrast = replace(
-            contrast,
-            baseline_risk=_risk([theirs[key] for key in shared]),
-            baseline_risk_where_answered=_risk([theirs[key] for key in answered]),
-        )
-    return contrast
 
 
 def _repeated(side: _ByRepeat, other: _ByRepeat) -> _ByRepeat:
@@ -182,7 +177,7 @@ def _repeated(side: _ByRepeat, other: _ByRepeat) -> _ByRepeat:
     return {(asked, repeat): side[asked, 0] for asked, repeat in other if (asked, 0) in side}
 
 
-def _risk(rows: Sequence[Observation]) -> float | None:
+def _risk(rows: Iterable[Observation]) -> float | None:
     answers = [row.outcome for row in rows if row.answered]
     return answers.count("wrong") / len(answers) if answers else None
 
@@ -192,12 +187,12 @@ def _tables(contrasts: Sequence[Contrast]) -> list[Table]:
     accuracy, wrong, tokens = ([c for c in contrasts if c.measure == name] for name in _TESTED)
     if all(abs(a.difference + w.difference) < 1e-9 for a, w in zip(accuracy, wrong, strict=True)):
         wrong = []
-    pair: _Columns = {
+    pair: Columns[Contrast] = {
         "Condition": lambda c: c.condition,
         "Baseline": lambda c: c.baseline,
         "Questions": lambda c: f"{c.questions:,}",
     }
-    wilcoxon: _Columns = {"Wilcoxon p": lambda c: _p(c.wilcoxon_holm)}
+    wilcoxon: Columns[Contrast] = {"Wilcoxon p": lambda c: _p(c.wilcoxon_holm)}
     rates = pair | {
         "Difference": lambda c: shown(c.difference, "+.1f", 100),
         "95% CI": lambda c: span(c.low, c.high, "+.1f", 100),

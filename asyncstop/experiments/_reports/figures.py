@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from asyncstop.experiments._plotting import literal, new_figure
+from asyncstop.experiments._plotting import label_axes, literal, new_figure, point_style
 from asyncstop.experiments._reports.metrics import Metrics, risk_coverage
 from asyncstop.experiments._reports.study import Study
 from asyncstop.experiments._running.store import Record, StoredTrace
@@ -19,9 +19,6 @@ MOST_TRACES = 64
 """The most traces that a timeline shows."""
 
 _WIDTH = 7.6
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_MARKERS = "osD^v*"
 _OUTCOME_COLOURS = {
     "voted for the winner": "#0072B2",
     "voted for another": "#CC79A7",
@@ -39,7 +36,7 @@ def accuracy_tokens(metrics: Sequence[Metrics]) -> "Figure":
     entries, tokens = {}, []
     for index, m in enumerate(metrics):
         if m.accuracy is not None and m.tokens is not None:
-            style = _style(index)
+            style = point_style(index)
             axes.vlines(m.tokens, m.accuracy_low or 0, m.accuracy_high or 0, style["color"], lw=1)
             (entries[m.condition],) = axes.plot(m.tokens, m.accuracy, **style)
             tokens.append(m.tokens)
@@ -60,7 +57,7 @@ def risk_against_coverage(study: Study) -> "Figure":
     entries = {}
     for index, condition in enumerate(study.conditions.values()):
         if points := risk_coverage(condition.labelled):
-            style = _style(index)
+            style = point_style(index)
             axes.plot(*zip(*points, strict=True), ".-", color=style["color"], lw=1.2, ms=3)
             (entries[condition.label],) = axes.plot(*points[-1], **style)
     axes.set_xlim(0, 1.03)
@@ -71,44 +68,13 @@ def risk_against_coverage(study: Study) -> "Figure":
 
 
 def timeline(record: Record) -> "Figure":
-    """Each trace of one question over time, or by its tokens if it was not timed.
-
-    Traces that were scored also get a confidence curve.
-    """
+    """Each trace of one question as a bar, beside the confidence of those that were scored."""
     traces = record.traces[:MOST_TRACES]
     scored = [trace for trace in traces if trace.curve]
     figure = new_figure(_WIDTH, max(3.2, 1.1 + 0.15 * len(traces)))
-    left = figure.add_subplot(1, 2 if scored else 1, 1)
-    entries: dict[str, Any] = {}
-    timed = any(trace.end for trace in traces)
-    ends = [trace.end if timed else trace.tokens for trace in traces]
-    for trace, end in zip(traces, ends, strict=True):
-        outcome = _outcome(trace, record)
-        span = end - trace.start
-        entries[outcome] = left.barh(
-            trace.index, span, 0.7, trace.start, color=_OUTCOME_COLOURS[outcome]
-        )
-        said = literal(words(trace.answer), 14)
-        beside: dict[str, Any] = {"textcoords": "offset points", "va": "center", "clip_on": True}
-        left.annotate(said, (end, trace.index), (3, 0), size=8, **beside)
-    names = [f"{t.index}" if t.role == "sample" else f"{t.role} {t.index}" for t in traces]
-    left.set_yticks([trace.index for trace in traces], names)
-    left.set_ylim(len(traces) - 0.4, -0.6)
-    left.set_xlim(0, 1.2 * max(ends) or 1)
-    _label_axes(left, "Seconds" if timed else "Output tokens", "Trace", grid="x")
+    entries = _draw_bars(figure.add_subplot(1, 2 if scored else 1, 1), traces, record)
     if scored:
-        right = figure.add_subplot(1, 2, 2)
-        for trace in scored:
-            positions, levels = _sliding(trace, window_of(record))
-            colour = _OUTCOME_COLOURS[_outcome(trace, record)]
-            right.plot(positions, levels, color=colour, lw=1, alpha=0.85)
-            if trace.cut_at is not None:
-                level = np.interp(trace.cut_at + 1, positions, levels)
-                right.plot(trace.cut_at + 1, level, "X", color=colour, mec="white", ms=8, zorder=3)
-        if record.threshold is not None:
-            entries["threshold"] = right.axhline(record.threshold, color="black", ls="--", lw=1)
-        right.set_xlim(left=0)
-        _label_axes(right, "Token", "Confidence")
+        entries |= _draw_confidence(figure.add_subplot(1, 2, 2), scored, record)
     shown = [name for name in (*_OUTCOME_COLOURS, "threshold") if name in entries]
     _legend(figure, {name: entries[name] for name in shown}, "outside upper center", 5)
     return figure
@@ -120,12 +86,43 @@ def window_of(record: Record) -> int:
     return record.window if record.window and record.window < longest else max(1, longest // 8)
 
 
-def _sliding(trace: StoredTrace, window: int) -> tuple[Any, Any]:
-    """Where each window ends, and its mean, as nearly as the stored spans allow."""
-    step = max(trace.tokens, 1) / len(trace.curve)
-    spans = min(len(trace.curve), max(1, round(window / step)))
-    levels = np.convolve(trace.curve, np.ones(spans) / spans, "valid")
-    return step * np.arange(spans, len(trace.curve) + 1), levels
+def _draw_bars(axes: "Axes", traces: Sequence[StoredTrace], record: Record) -> dict[str, Any]:
+    """Draw the traces over time, or by their tokens if they were not timed. Gives the legend."""
+    entries = {}
+    timed = any(trace.end for trace in traces)
+    ends = [trace.end if timed else trace.tokens for trace in traces]
+    beside: dict[str, Any] = {"textcoords": "offset points", "va": "center", "clip_on": True}
+    for trace, end in zip(traces, ends, strict=True):
+        outcome = _outcome(trace, record)
+        colour = _OUTCOME_COLOURS[outcome]
+        entries[outcome] = axes.barh(trace.index, end - trace.start, 0.7, trace.start, color=colour)
+        said = literal(words(trace.answer), 14)
+        axes.annotate(said, (end, trace.index), (3, 0), size=8, **beside)
+    names = [f"{t.index}" if t.role == "sample" else f"{t.role} {t.index}" for t in traces]
+    axes.set_yticks([trace.index for trace in traces], names)
+    axes.set(xlim=(0, 1.2 * max(ends) or 1), ylim=(len(traces) - 0.4, -0.6))
+    label_axes(axes, "Seconds" if timed else "Output tokens", "Trace", grid="x")
+    return entries
+
+
+def _draw_confidence(axes: "Axes", traces: Sequence[StoredTrace], record: Record) -> dict[str, Any]:
+    """Draw each trace's sliding mean, as nearly as its stored spans allow. Gives the legend."""
+    window, entries = window_of(record), {}
+    for trace in traces:
+        step = max(trace.tokens, 1) / len(trace.curve)
+        spans = min(len(trace.curve), max(1, round(window / step)))
+        levels = np.convolve(trace.curve, np.ones(spans) / spans, "valid")
+        positions = step * np.arange(spans, len(trace.curve) + 1)
+        colour = _OUTCOME_COLOURS[_outcome(trace, record)]
+        axes.plot(positions, levels, color=colour, lw=1, alpha=0.85)
+        if trace.cut_at is not None:
+            level = np.interp(trace.cut_at + 1, positions, levels)
+            axes.plot(trace.cut_at + 1, level, "X", color=colour, mec="white", ms=8, zorder=3)
+    if record.threshold is not None:
+        entries["threshold"] = axes.axhline(record.threshold, color="black", ls="--", lw=1)
+    axes.set_xlim(left=0)
+    label_axes(axes, "Token", "Confidence")
+    return entries
 
 
 def _outcome(trace: StoredTrace, record: Record) -> str:
@@ -138,30 +135,8 @@ def _chart(conditions: int, x: str, y: str) -> tuple["Figure", "Axes"]:
     figure = new_figure(_WIDTH, max(3.4, 0.4 + 0.21 * conditions))
     axes = figure.add_subplot()
     axes.yaxis.set_major_formatter(lambda value, _: f"{round(value * 100, 6) + 0:g}%")
-    _label_axes(axes, x, y)
+    label_axes(axes, x, y)
     return figure, axes
-
-
-def _label_axes(axes: "Axes", x: str, y: str, grid: Any = "both") -> None:
-    axes.set_xlabel(x)
-    axes.set_ylabel(y)
-    axes.tick_params(labelsize=8.5)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_axisbelow(True)
-    axes.grid(axis=grid, color="#E6E6E6")
-
-
-def _style(index: int) -> dict[str, Any]:
-    colour, marker = _COLOURS[index % len(_COLOURS)], _MARKERS[index % len(_MARKERS)]
-    return {
-        "color": colour,
-        "marker": marker,
-        "ms": 7,
-        "mfc": "none",
-        "mew": 1.5,
-        "ls": "",
-        "zorder": 3,
-    }
 
 
 def _legend(

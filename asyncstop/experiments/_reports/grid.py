@@ -7,6 +7,7 @@ for all models and conditions, so differences and means of the resampled figures
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,8 +17,6 @@ from asyncstop import _checks
 from asyncstop.experiments._bootstrap import Array, interval, resampled_sums
 from asyncstop.experiments._reports.study import MEASURES, Condition, Location, Study
 from asyncstop.experiments.tables import Summary, Table, shown
-
-MEAN_OF_MODELS, MEAN_OF_SETS, ALL_QUESTIONS = "Mean of models", "Mean of sets", "All questions"
 
 _Key: TypeAlias = tuple[str, str, str]
 """A model, a condition and a data set."""
@@ -78,20 +77,17 @@ def tabulate(
     names = list(dict.fromkeys(name for _, name, _ in conditions))
     baseline = names[0] if baseline is None else baseline
     _checks.one_of("baseline", baseline, names)
-    draws = _draws(conditions, measure)
-    cells = [
-        _cell(
-            key,
-            measure,
-            found,
-            None if key[1] == baseline else draws.get((key[0], baseline, key[2])),
-        )
-        for key, found in draws.items()
-        if not np.isnan(found[0])
-    ]
+    figures = _figures(conditions, measure)
+    cells = []
+    for (model, name), row in figures.items():
+        base = {} if name == baseline else figures[model, baseline]
+        for data, draws in row.items():
+            if not np.isnan(draws[0]):
+                cells.append(_cell((model, name, data), measure, draws, base.get(data)))
     if not cells:
         raise ValueError(f"these runs have no {measure} to show. {' '.join(study.cautions())}")
-    return Summary(Cell, cells, [_table(cells, list(draws), baseline)], study.cautions())
+    columns = list(next(iter(figures.values())))
+    return Summary(Cell, cells, [_table(cells, columns, baseline)], study.cautions())
 
 
 def _with_labels(run: Any) -> list[tuple[tuple[str, str] | None, Location]]:
@@ -107,11 +103,9 @@ def _by_key(study: Study, labels: Mapping[Path, tuple[str, str]]) -> dict[_Key, 
     files = {Path(manifest.data) for manifest in study.manifests.values()}
     found: dict[_Key, Condition] = {}
     for condition in study.conditions.values():
-        manifest = study.manifests[condition.run]
+        manifest = condition.manifest
         file = Path(manifest.data)
-        name = file.name.removesuffix(".gz").removesuffix(
-            Path(file.name.removesuffix(".gz")).suffix
-        )
+        name = Path(file.name.removesuffix(".gz")).stem
         if len({other.resolve() for other in files if other.name == file.name}) > 1:
             name = f"{file.parent.name}/{name}"
         prefix, _, name = name.rpartition("__")
@@ -126,42 +120,39 @@ def _by_key(study: Study, labels: Mapping[Path, tuple[str, str]]) -> dict[_Key, 
     return found
 
 
-def _draws(conditions: Mapping[_Key, Condition], measure: str) -> dict[_Key, Array]:
-    """Each cell's figure, followed by its resampled figures. A missing figure is NaN."""
+def _figures(
+    conditions: Mapping[_Key, Condition], measure: str
+) -> dict[tuple[str, str], dict[str, Array]]:
+    """By row and column, each cell's figure followed by its resamples. A missing one is NaN."""
     models, names, sets = (list(dict.fromkeys(axis)) for axis in zip(*conditions, strict=True))
     rng = np.random.default_rng(0)
-    sums: dict[_Key, Array] = {}
+    sums: dict[_Key, Array] = {}  # Of the numerator, and of the denominator.
     for data in sets:
-        own = {
-            key: _by_question(each, measure) for key, each in conditions.items() if key[2] == data
-        }
+        own = {key: _by_question(c, measure) for key, c in conditions.items() if key[2] == data}
         sums |= zip(own, resampled_sums(_paired(own), rng), strict=True)
-    grid = np.full((len(models), len(names), len(sets), *next(iter(sums.values())).shape), np.nan)
-    for (model, name, data), found in sums.items():
-        grid[models.index(model), names.index(name), sets.index(data)] = found
-    grid[grid[:, :, :, 1, 0] == 0] = np.nan
-    with np.errstate(invalid="ignore"):  # A resample may hold no answered question.
-        figures = grid[:, :, :, 0] / grid[:, :, :, 1]
-        if len(sets) > 1:
-            pooled = grid[:, :, :, 0].sum(axis=2) / grid[:, :, :, 1].sum(axis=2)
-            means = np.stack([figures.mean(axis=2), pooled], axis=2)
-            figures, sets = (
-                np.concatenate([figures, means], 2),
-                [*sets, MEAN_OF_SETS, ALL_QUESTIONS],
-            )
-    if len(models) > 1:
-        figures = np.concatenate([figures, figures.mean(axis=0, keepdims=True)])
-        models.append(MEAN_OF_MODELS)
-    return {
-        (models[m], names[n], sets[s]): figures[m, n, s]
-        for m, n, s in np.ndindex(figures.shape[:3])
-    }
+    missing = np.full_like(next(iter(sums.values())), np.nan)
+    sums = {key: both for key, both in sums.items() if both[1, 0]}
+
+    rows = {}
+    for model, name in product(models, names):
+        parts = {data: sums.get((model, name, data), missing) for data in sets}
+        with np.errstate(invalid="ignore"):  # A resample may hold no answered question.
+            row = rows[model, name] = {data: np.divide(*both) for data, both in parts.items()}
+            if len(sets) > 1:
+                row["Mean of sets"] = np.mean(list(row.values()), axis=0)
+                row["All questions"] = np.divide(*np.sum(list(parts.values()), axis=0))
+    for name in names if len(models) > 1 else ():
+        rows["Mean of models", name] = {
+            column: np.mean([rows[model, name][column] for model in models], axis=0)
+            for column in rows[models[0], name]
+        }
+    return rows
 
 
 def _by_question(condition: Condition, measure: str) -> dict[Any, Array]:
     """Each question's numerator and denominator, as means over its repeats."""
     repeats = defaultdict(list)
-    for row in condition.fairly_costed if measure == "tokens" else condition.labelled:
+    for row in condition.measured(measure):
         repeats[row.question].append(MEASURES[measure](row))
     return {question: np.mean(values, axis=0) for question, values in repeats.items()}
 
@@ -186,23 +177,21 @@ def _cell(key: _Key, measure: str, draws: Array, baseline: Array | None) -> Cell
     return Cell(model=key[0], condition=key[1], data=key[2], measure=measure, **figures)
 
 
-def _table(cells: Sequence[Cell], keys: Sequence[_Key], baseline: str) -> Table:
+def _table(cells: Sequence[Cell], columns: Sequence[str], baseline: str) -> Table:
     measure = cells[0].measure
     spec, scale, unit = (",.0f", 1, "a question") if measure == "tokens" else (".1f", 100, "in %")
 
     def text(cell: Cell) -> str:
+        mean = shown(cell.mean, spec, scale)
         if cell.difference is None:
-            return "{} [{}, {}]".format(
-                *(shown(v, spec, scale) for v in (cell.mean, cell.low, cell.high))
-            )
+            return f"{mean} [{shown(cell.low, spec, scale)}, {shown(cell.high, spec, scale)}]"
         paired = cell.difference, cell.difference_low, cell.difference_high
-        signed = (shown(value, f"+z{spec}", scale) for value in paired)
-        return "{} ({} [{}, {}])".format(shown(cell.mean, spec, scale), *signed)
+        difference, low, high = (shown(value, f"+z{spec}", scale) for value in paired)
+        return f"{mean} ({difference} [{low}, {high}])"
 
     texts = {(cell.model, cell.condition, cell.data): text(cell) for cell in cells}
-    sets = list(dict.fromkeys(data for _, _, data in keys))
     rows = [
-        [model, name, *(texts.get((model, name, data), "n/a") for data in sets)]
+        [model, name, *(texts.get((model, name, data), "n/a") for data in columns)]
         for model, name in dict.fromkeys(key[:2] for key in texts)
     ]
     note = (
@@ -210,4 +199,4 @@ def _table(cells: Sequence[Cell], keys: Sequence[_Key], baseline: str) -> Table:
         "bootstrap intervals over each set's questions."
     )
     title = f"{measure.replace('_', ' ').capitalize()} {unit}"
-    return Table(title, ["Model", "Condition", *sets], rows, note, labels=2)
+    return Table(title, ["Model", "Condition", *columns], rows, note, labels=2)

@@ -1,7 +1,7 @@
 """How often each condition was right, was wrong or abstained, and what it cost."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from statistics import NormalDist, median, quantiles
@@ -9,12 +9,10 @@ from typing import TypeAlias
 
 from asyncstop import _checks
 from asyncstop.experiments._reports.study import Condition, Location, Observation, Study
-from asyncstop.experiments.tables import Summary, Table, shown, span
+from asyncstop.experiments.tables import Columns, Summary, Table, shown, span
 
 TokenPrices: TypeAlias = tuple[float, float]
 """The price of a million prompt tokens and of a million output tokens."""
-
-_Columns: TypeAlias = dict[str, Callable[["Metrics"], str]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -100,6 +98,8 @@ def evaluate(
 
 def summarise(study: Study, prices: TokenPrices | None) -> Summary[Metrics]:
     """`evaluate`, for a study that is already read."""
+    for price in prices or ():
+        _checks.within("a price", price, "[0, inf)")
     found = [_measure(condition, prices) for condition in study.conditions.values()]
     return Summary(Metrics, found, [_quality_table(found), _cost_table(found)], study.cautions())
 
@@ -188,14 +188,12 @@ def _ratio(part: float, whole: int) -> float | None:
 
 
 def _cost(prices: TokenPrices, prompt_tokens: int, tokens: int) -> float:
-    for price in prices:
-        _checks.within("a price", price, "[0, inf)")
     return (prompt_tokens * prices[0] + tokens * prices[1]) / 1e6
 
 
 def _quality_table(metrics: Sequence[Metrics]) -> Table:
     """How often each condition was right, was wrong or abstained."""
-    columns: _Columns = {
+    columns: Columns[Metrics] = {
         "Condition": lambda m: m.condition,
         "Finished": lambda m: f"{m.finished:,}",
         "Failed": lambda m: f"{m.failed:,}",
@@ -216,7 +214,7 @@ def _quality_table(metrics: Sequence[Metrics]) -> Table:
 
 def _cost_table(metrics: Sequence[Metrics]) -> Table:
     """What each condition took in tokens, time and money."""
-    columns: _Columns = {
+    columns: Columns[Metrics] = {
         "Condition": lambda m: m.condition,
         "Traces": lambda m: shown(m.traces, ".1f"),
         "Output tokens": lambda m: "~" * bool(m.estimated_share) + shown(m.tokens, ",.0f"),

@@ -1,20 +1,39 @@
 """A report on stored runs: Markdown, one HTML page, figures, JSON and CSV."""
 
+import html
 from collections.abc import Iterator, Sequence
+from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
+from markdown_it import MarkdownIt
 
-from asyncstop.experiments._plotting import save_figure
+from asyncstop.experiments._plotting import figure_svg, save_figure
 from asyncstop.experiments._reports import figures
 from asyncstop.experiments._reports.analysis import Pairs, compare
-from asyncstop.experiments._reports.document import Folded, PagePath, Part, Picture, markdown, page
 from asyncstop.experiments._reports.metrics import Metrics, TokenPrices, summarise
 from asyncstop.experiments._reports.study import Condition, Location, Study
 from asyncstop.experiments._running.store import Record
 from asyncstop.experiments.tables import Table, to_markdown, words, write_csv
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{title}</title>
+<style>
+{style}</style>
+</head>
+<body>
+{body}</body>
+</html>
+"""
 _ANSWER_COLUMNS = (
     *("id", "repeat", "question", "gold", "answer", "outcome", "error"),
     *("agreement", "confidence", "score", "tokens", "prompt_tokens", "seconds"),
@@ -55,39 +74,82 @@ def report(
     models = ", ".join(dict.fromkeys(m.model or "A model" for m in study.manifests.values()))
     data = (Path(m.data).name or f"{m.questions:,} questions" for m in study.manifests.values())
     title = f"{models} on {', '.join(dict.fromkeys(data))}"
-    parts: list[Part] = [
-        f"# {to_markdown(title)}",
-        *(f"> {to_markdown(caution)}" for caution in metrics.cautions),
-        "## Results",
-        *metrics.tables,
-        *_charts(study, metrics),
-        *["## Paired comparisons"] * bool(tests.tables),
-        *tests.tables,
-        *_example(study, question, condition),
-        "## Settings",
-        _conditions(study),
-        *_provenance(study),
-    ]
+    document = _Document(title)
+    document.add(*(f"> {to_markdown(caution)}" for caution in metrics.cautions))
+    document.add("## Results", *metrics.tables)
+    _add_charts(document, study, metrics)
+    if tests.tables:
+        document.add("## Paired comparisons", *tests.tables)
+    if example := _example(study, question, condition):
+        _add_example(document, *example)
+    document.add("## Settings", _conditions(study), *_provenance(study))
 
     first = Path(runs[0])
     target = Path(out or (first / "report" if first.is_dir() else f"{first}.report"))
     target.mkdir(parents=True, exist_ok=True)
-    for picture in (part for part in parts if isinstance(part, Picture)):
-        for suffix in ("svg", "pdf", "png"):
-            save_figure(picture.figure, target / f"{picture.name}.{suffix}")
+    document.save(target)
     for name, summary in (("metrics", metrics), ("comparisons", tests)):
         (target / f"{name}.csv").write_text(summary.as_csv(), encoding="utf-8", newline="")
         (target / f"{name}.json").write_text(summary.as_json(), encoding="utf-8")
     with (target / "answers.csv").open("w", encoding="utf-8", newline="") as file:
         write_csv(file, ["condition", *_ANSWER_COLUMNS], _answers(study))
-    (target / "report.md").write_text(markdown(parts), encoding="utf-8")
-    (target / "report.html").write_text(page(title, parts), encoding="utf-8")
-    return PagePath(target / "report.html")
+    return _PagePath(target / "report.html")
 
 
-def _charts(study: Study, metrics: Sequence[Metrics]) -> Iterator[Part]:
+class _PagePath(type(Path())):  # type: ignore[misc]  # `Path` takes subclasses from Python 3.12.
+    """The path of a report's page, which a notebook displays in a frame."""
+
+    def _repr_html_(self) -> str | None:
+        if self.suffix != ".html":  # A path that was derived from it.
+            return None
+        source = html.escape(self.read_text(encoding="utf-8"))
+        return f'<iframe sandbox srcdoc="{source}" width="100%" height="800"></iframe>'
+
+
+class _Document:
+    """A report in Markdown, and as one HTML page that may run no script and load nothing."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._render = MarkdownIt("commonmark", {"html": False}).enable("table").render
+        self._markdown: list[str] = []
+        self._html: list[str] = []
+        self._figures: dict[str, Figure] = {}
+        self.add(f"# {to_markdown(title)}")
+
+    def add(self, *blocks: str | Table) -> None:
+        """Add tables or Markdown. Users' text in Markdown must go through `to_markdown`."""
+        for block in blocks:
+            self._markdown.append(block if isinstance(block, str) else block.as_markdown())
+            self._html.append(self._render(self._markdown[-1]))
+
+    def add_figure(self, name: str, figure: "Figure", title: str, note: str) -> None:
+        self._figures[name] = figure
+        caption = f"**{title}.** {to_markdown(note)}"
+        self._markdown.append(f"![{title}]({name}.svg)\n\n{caption}")
+        svg = f'<svg role="img" aria-label="{title}"' + figure_svg(figure).partition("<svg")[2]
+        self._html.append(f"<figure>{svg}{self._render(caption)}</figure>\n")
+
+    def add_details(self, summary: str, text: str) -> None:
+        """Add a line that, on the page, opens to show `text`."""
+        self._markdown.append(f"- {to_markdown(summary)}")
+        summary, text = html.escape(words(summary)), html.escape(words(text))
+        self._html.append(f"<details><summary>{summary}</summary><pre>{text}</pre></details>\n")
+
+    def save(self, folder: Path) -> None:
+        for name, figure in self._figures.items():
+            for suffix in ("svg", "pdf", "png"):
+                save_figure(figure, folder / f"{name}.{suffix}")
+        (folder / "report.md").write_text("\n\n".join(self._markdown) + "\n", encoding="utf-8")
+        style = files(__package__).joinpath("report.css").read_text(encoding="utf-8")
+        title = html.escape(words(self._title))
+        page = _PAGE.format(title=title, style=style, body="".join(self._html))
+        (folder / "report.html").write_text(page, encoding="utf-8")
+
+
+def _add_charts(document: _Document, study: Study, metrics: Sequence[Metrics]) -> None:
     if any(m.accuracy is not None and m.tokens is not None for m in metrics):
-        yield Picture(
+        document.add_figure(
             "accuracy-tokens",
             figures.accuracy_tokens(metrics),
             "Accuracy against tokens",
@@ -95,7 +157,7 @@ def _charts(study: Study, metrics: Sequence[Metrics]) -> Iterator[Part]:
             "comparisons say whether two differ.",
         )
     if any(m.answered_accuracy is not None for m in metrics):
-        yield Picture(
+        document.add_figure(
             "risk-coverage",
             figures.risk_against_coverage(study),
             "Risk against coverage",
@@ -104,26 +166,13 @@ def _charts(study: Study, metrics: Sequence[Metrics]) -> Iterator[Part]:
         )
 
 
-def _example(study: Study, question: str | None, condition: str | None) -> Iterator[Part]:
-    if condition is not None:
-        study.condition(condition)
-    wanted = (
-        (label, record)
-        for label, record in study.records()
-        if record.traces and question in (None, record.id) and condition in (None, label)
-    )
-    best = max(wanted, key=lambda found: _interest(found[1]), default=None)
-    if best is None:
-        if question is not None:
-            raise ValueError(f"no question with the id {question!r} has traces to show")
-        return
-    label, record = best
-    yield "## One question's traces"
-    yield to_markdown(f"Question {record.id}: {record.question}")
-    yield to_markdown(
+def _add_example(document: _Document, label: str, record: Record) -> None:
+    outcome = (
         f"Under {label!r} the answer was {words(record.answer) or 'none'} ({record.outcome}). "
         f"Gold: {_gold(record) or 'none'}. It took {record.tokens:,} output tokens."
     )
+    asked = f"Question {record.id}: {record.question}"
+    document.add("## One question's traces", to_markdown(asked), to_markdown(outcome))
     note = "Each bar is one trace, labelled with its answer."
     if any(trace.curve for trace in record.traces):
         note += (
@@ -132,17 +181,30 @@ def _example(study: Study, question: str | None, condition: str | None) -> Itera
         )
     if len(record.traces) > figures.MOST_TRACES:
         note += f" The first {figures.MOST_TRACES} of {len(record.traces)} traces are shown."
-    yield Picture("timeline", figures.timeline(record), "Timeline", note)
+    document.add_figure("timeline", figures.timeline(record), "Timeline", note)
     for number, prompt in enumerate(record.prompts, 1):
         turns = (f"{message.get('role')}: {words(message.get('content'))}" for message in prompt)
-        yield Folded(f"Prompt {number}, as sent", "\n\n".join(turns))
+        document.add_details(f"Prompt {number}, as sent", "\n\n".join(turns))
     for trace in record.traces[: figures.MOST_TRACES]:
         said = words(trace.error or trace.answer)[:200]
-        yield Folded(
-            f"Trace {trace.index} {trace.status} after {trace.tokens:,} tokens"
-            + (said and f": {said}"),
-            "\n\n".join(filter(None, [trace.reasoning, trace.text])),
-        )
+        ending = f"Trace {trace.index} {trace.status} after {trace.tokens:,} tokens"
+        text = "\n\n".join(filter(None, [trace.reasoning, trace.text]))
+        document.add_details(f"{ending}: {said}" if said else ending, text)
+
+
+def _example(study: Study, question: str | None, label: str | None) -> tuple[str, Record] | None:
+    """The record whose traces are drawn, and its condition's label."""
+    if label is not None:
+        study.condition(label)
+    wanted = (
+        (own, record)
+        for own, record in study.records()
+        if record.traces and question in (None, record.id) and label in (None, own)
+    )
+    best = max(wanted, key=lambda found: _interest(found[1]), default=None)
+    if best is None and question is not None:
+        raise ValueError(f"no question with the id {question!r} has traces to show")
+    return best
 
 
 def _interest(record: Record) -> tuple[object, ...]:

@@ -3,20 +3,13 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, Self, TypeAlias
 
 from asyncstop.experiments._replay.as_run import as_run
-from asyncstop.experiments._running.store import (
-    MANIFEST,
-    Manifest,
-    Outcome,
-    Record,
-    StoredRun,
-    read_run,
-)
+from asyncstop.experiments._running import store
 from asyncstop.strategies import Strategy, cancels_traces
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -29,13 +22,13 @@ class Observation(NamedTuple):
     """What the statistics need of a `Record`.
 
     `question` is equal between runs only if the id and the text both are. `score` is CoSQ's, or
-    else a vote's agreement. `borrowed` says that another condition may have paid for its cached
-    traces. `seconds` is 0 where no time was measured.
+    else a vote's agreement. `shared_cache` says that it used cached traces, which may be another
+    condition's. `seconds` is 0 where no time was measured.
     """
 
     question: tuple[str, int]
     repeat: int
-    outcome: Outcome
+    outcome: store.Outcome
     labelled: bool
     score: float | None
     traces: int
@@ -43,7 +36,7 @@ class Observation(NamedTuple):
     tokens: int
     estimated_tokens: int
     cached_tokens: int
-    borrowed: bool
+    shared_cache: bool
     prompt_tokens: int
     fresh_prompt_tokens: int
     seconds: float
@@ -54,7 +47,7 @@ class Observation(NamedTuple):
         return self.outcome in ("correct", "wrong")
 
     @classmethod
-    def of(cls, record: Record) -> Self:
+    def of(cls, record: store.Record) -> Self:
         traces = [trace for trace in record.traces if trace.role != "judge"]
         voted = len(traces) > 1 and bool(record.tally)
         # Version 1 has no flag, but a server counts the tokens only of a trace that it finishes.
@@ -70,7 +63,7 @@ class Observation(NamedTuple):
             tokens=record.tokens,
             estimated_tokens=cut if record.version == 1 else record.estimated_tokens,
             cached_tokens=record.cached_tokens,
-            borrowed=record.cached_tokens > 0 and (record.shared_cache or record.version == 1),
+            shared_cache=record.cached_tokens > 0 and (record.shared_cache or record.version == 1),
             prompt_tokens=record.prompt_tokens,
             fresh_prompt_tokens=record.fresh_prompt_tokens,
             seconds=record.seconds,
@@ -95,10 +88,14 @@ class Condition:
     label: str
     name: str
     run: Path
-    manifest: Manifest
+    manifest: store.Manifest
     strategy: Strategy
-    finished: list[Observation]
-    failed: list[Observation]
+    finished: list[Observation] = field(default_factory=list)
+    failed: list[Observation] = field(default_factory=list)
+
+    def measured(self, measure: str) -> list[Observation]:
+        """Those that count towards one of the `MEASURES`."""
+        return self.fairly_costed if measure == "tokens" else self.labelled
 
     @property
     def labelled(self) -> list[Observation]:
@@ -110,7 +107,7 @@ class Condition:
         """The finished ones whose tokens the cache did not distort; none if it did for many."""
         if not cancels_traces(self.strategy):
             return self.finished
-        return self._uncached(sum(each.borrowed for each in self.finished))
+        return self._uncached(sum(each.shared_cache for each in self.finished))
 
     @property
     def latencies(self) -> list[float]:
@@ -153,19 +150,17 @@ class Study:
         if not runs:
             raise ValueError("give at least one run folder")
         paths = list(dict.fromkeys(Path(run).resolve() for run in runs))
-        self._runs = {path: _read(path, extract, questions) for path in paths}
-        self.manifests = {path: run.manifest for path, run in self._runs.items()}
         parent = os.path.commonpath([path.parent for path in paths])
-        self._prefixes = {
-            p: f"{p.relative_to(parent).as_posix()}/" * (len(paths) > 1) for p in paths
-        }
-        self.conditions = {
-            (label := self._prefixes[path] + name): Condition(
-                label, name, path, run.manifest, strategy, [], []
-            )
-            for path, run in self._runs.items()
-            for name, strategy in run.conditions.items()
-        }
+        self.manifests: dict[Path, store.Manifest] = {}
+        self.conditions: dict[str, Condition] = {}
+        self._by_prefix: dict[str, store.StoredRun] = {}
+        for path in paths:
+            prefix = f"{path.relative_to(parent).as_posix()}/" if len(paths) > 1 else ""
+            run = self._by_prefix[prefix] = _read(path, extract, questions)
+            self.manifests[path] = run.manifest
+            for name, strategy in run.conditions.items():
+                label = prefix + name
+                self.conditions[label] = Condition(label, name, path, run.manifest, strategy)
         for label, record in self.records():
             condition = self.condition(label)
             found = condition.failed if record.outcome == "failed" else condition.finished
@@ -205,10 +200,10 @@ class Study:
             )
         return found
 
-    def records(self) -> Iterator[tuple[str, Record]]:
+    def records(self) -> Iterator[tuple[str, store.Record]]:
         """Every complete record and its condition's label, read again from disk."""
-        for path, prefix in self._prefixes.items():
-            for record in self._runs[path].records():
+        for prefix, run in self._by_prefix.items():
+            for record in run.records():
                 yield prefix + record.condition, record
 
 
@@ -235,9 +230,9 @@ def _cautions(condition: Condition, direct_tokens: float) -> Iterator[str]:
         yield "replies are hardly longer than direct answers, so may hold no reasoning."
 
 
-def _read(path: Path, extract: str | None, questions: Location | None) -> StoredRun:
-    if (path / MANIFEST).is_file():
-        return read_run(path)
+def _read(path: Path, extract: str | None, questions: Location | None) -> store.StoredRun:
+    if (path / store.MANIFEST).is_file():
+        return store.read_run(path)
     if not path.exists():
         raise ValueError(f"{path} is not a run folder, nor a file of samples")
     return as_run(path, extract=extract, questions=questions)
