@@ -13,7 +13,7 @@ from pathlib import Path
 
 def outcome(pieces):
     """What the decoder makes of `pieces`: its text and finish reason, or None for our error."""
-    from asyncstop._wire.chat.client import ChatDecoder
+    from asyncstop._wire.chat_client import ChatDecoder
     from asyncstop.errors import AsyncstopError
 
     decoder, chunks = ChatDecoder(), []

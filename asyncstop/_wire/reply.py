@@ -7,12 +7,29 @@ from typing import Any
 import msgspec
 
 from asyncstop._tool_calls import canonical_tool_calls
-from asyncstop._wire.events import Token
 from asyncstop.errors import TraceError
 from asyncstop.sources import Chunk, Finish, estimate_tokens
 
 MAX_HELD_CHARACTERS = 16_000_000
 """Limits buffered text and tool arguments, which the engine's own size limit cannot see."""
+
+
+class Alternative(msgspec.Struct, gc=False):
+    logprob: float | None = None
+
+
+class Token(msgspec.Struct, gc=False):
+    """A sampled token, and the likeliest alternatives to it."""
+
+    logprob: float | None = None
+    top_logprobs: list[Alternative] | None = None
+
+
+class PromptDetails(msgspec.Struct, gc=False):
+    """The parts of a prompt's token count that OpenAI's two formats tell apart."""
+
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
 
 
 def count_piece(characters: int) -> int:

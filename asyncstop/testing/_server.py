@@ -14,9 +14,9 @@ from aiohttp import web
 
 from asyncstop import _checks
 from asyncstop._async import close
-from asyncstop._wire.chat.server import CHAT, COMPLETIONS, DONE, ChatEncoder
-from asyncstop._wire.messages.server import MESSAGES
-from asyncstop._wire.responses.server import RESPONSES
+from asyncstop._wire.chat_server import CHAT, COMPLETIONS, DONE, ChatEncoder
+from asyncstop._wire.messages_server import MESSAGES
+from asyncstop._wire.responses_server import RESPONSES
 from asyncstop._wire.serving import ApiError, Counts, ServedApi
 from asyncstop.backends.mock import PromptCache
 from asyncstop.errors import AsyncstopError

@@ -3,8 +3,8 @@
 import json
 from contextlib import aclosing
 
-from asyncstop._wire.chat.client import ChatDecoder
-from asyncstop._wire.responses.client import ResponsesDecoder
+from asyncstop._wire.chat_client import ChatDecoder
+from asyncstop._wire.responses_client import ResponsesDecoder
 from asyncstop.sources import TraceRequest
 
 DONE = b"data: [DONE]\n\n"

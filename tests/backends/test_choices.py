@@ -2,7 +2,7 @@
 
 import pytest
 
-from asyncstop._wire.chat.client import ChatDecoder
+from asyncstop._wire.chat_client import ChatDecoder
 from asyncstop.backends import OpenAICompatible
 from asyncstop.errors import SetupError, TraceError
 from asyncstop.testing import LoopbackServer, Reply

@@ -6,7 +6,7 @@ import pydantic
 import pytest
 
 from asyncstop import Controller
-from asyncstop._wire.messages.client import MessagesDecoder
+from asyncstop._wire.messages_client import MessagesDecoder
 from asyncstop._wire.reply import Draft
 from asyncstop.answers import JSON
 from asyncstop.backends import OpenAICompatible, TransientError

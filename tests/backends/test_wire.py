@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncstop._wire.chat.client import ChatDecoder
-from asyncstop._wire.events import MAX_EVENT_BYTES
+from asyncstop._wire.chat_client import ChatDecoder
+from asyncstop._wire.decoder import MAX_EVENT_BYTES
 from asyncstop.backends import TransientError, canonical_tool_calls
 from asyncstop.errors import SetupError, TraceError
 from tests.backends.support import DONE, decode, delta, rows, scored, sse, text

@@ -13,11 +13,10 @@ import msgspec
 
 from asyncstop._typed import VotingMethods
 from asyncstop._wire.api import Api, Json
-from asyncstop._wire.chat.client import CHAT, COMPLETIONS
-from asyncstop._wire.decoder import WireDecoder
-from asyncstop._wire.events import token_texts
+from asyncstop._wire.chat_client import CHAT, COMPLETIONS
+from asyncstop._wire.decoder import WireDecoder, token_texts
 from asyncstop._wire.faults import header_secrets
-from asyncstop._wire.responses.client import RESPONSES
+from asyncstop._wire.responses_client import RESPONSES
 from asyncstop.backends._flow.limits import Limits
 from asyncstop.backends._flow.retry import check_options, govern
 from asyncstop.backends._transport.address import route_of

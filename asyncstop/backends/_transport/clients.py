@@ -11,7 +11,7 @@ import anyio
 from asyncstop._async import CLOSE_TIMEOUT, close
 from asyncstop._wire.decoder import WireDecoder
 from asyncstop._wire.faults import header_secrets, quote, sdk_error
-from asyncstop._wire.messages.client import MESSAGES
+from asyncstop._wire.messages_client import MESSAGES
 from asyncstop.backends._flow.limits import Limits
 from asyncstop.backends._flow.retry import RETRIES
 from asyncstop.backends._transport.address import route_of

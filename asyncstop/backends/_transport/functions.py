@@ -15,11 +15,11 @@ import anyio
 import anyio.to_thread
 
 from asyncstop._async import close
-from asyncstop._wire.chat.client import ChatDecoder
+from asyncstop._wire.chat_client import ChatDecoder
 from asyncstop._wire.decoder import WireDecoder
 from asyncstop._wire.faults import sdk_error
-from asyncstop._wire.messages.client import MessagesDecoder
-from asyncstop._wire.responses.client import ResponsesDecoder
+from asyncstop._wire.messages_client import MessagesDecoder
+from asyncstop._wire.responses_client import ResponsesDecoder
 from asyncstop.backends._flow.limits import Limits
 from asyncstop.backends._flow.retry import check_options, govern
 from asyncstop.errors import SetupError

@@ -14,11 +14,11 @@ import aiohttp
 
 from asyncstop._checks import one_of
 from asyncstop._wire.api import ApiName
-from asyncstop._wire.chat.client import CHAT
+from asyncstop._wire.chat_client import CHAT
 from asyncstop._wire.decoder import WireDecoder
 from asyncstop._wire.faults import header_secrets, quote, status_error
-from asyncstop._wire.messages.client import MESSAGES
-from asyncstop._wire.responses.client import RESPONSES
+from asyncstop._wire.messages_client import MESSAGES
+from asyncstop._wire.responses_client import RESPONSES
 from asyncstop.backends._flow.limits import Limits, positive
 from asyncstop.backends._flow.retry import RETRIES, govern
 from asyncstop.backends._transport.address import (

@@ -5,11 +5,11 @@ import re
 from typing import Any
 
 from asyncstop._wire.api import Json, token_limit
-from asyncstop._wire.chat.client import CHAT
+from asyncstop._wire.chat_client import CHAT
 from asyncstop._wire.decoder import WireDecoder
-from asyncstop._wire.messages.client import MESSAGES
+from asyncstop._wire.messages_client import MESSAGES
 from asyncstop._wire.optional import RUNNING_USAGE, names_field
-from asyncstop._wire.responses.client import RESPONSES
+from asyncstop._wire.responses_client import RESPONSES
 from asyncstop.backends._transport.batching import pause_above
 from asyncstop.backends._transport.providers import (
     LITELLM,

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from asyncstop._wire.api import Api
-from asyncstop._wire.chat.client import CHAT
-from asyncstop._wire.messages.client import MESSAGES
+from asyncstop._wire.chat_client import CHAT
+from asyncstop._wire.messages_client import MESSAGES
 from asyncstop._wire.optional import OptionalFields, names_field
 from asyncstop.backends._flow.saturation import QueueReport
 from asyncstop.backends._transport.providers import (

@@ -6,8 +6,7 @@ import msgspec
 
 from asyncstop._wire.api import LIMIT_NAMES, Api, Json, parts_of, token_limit
 from asyncstop._wire.decoder import WireDecoder
-from asyncstop._wire.events import PromptDetails, Token
-from asyncstop._wire.reply import ReplyBuffer
+from asyncstop._wire.reply import PromptDetails, ReplyBuffer, Token
 from asyncstop.sources import Finish
 
 

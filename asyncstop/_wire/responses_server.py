@@ -5,9 +5,8 @@ from typing import Any
 
 import msgspec
 
-from asyncstop._wire.chat.server import error_body, token_scores
-from asyncstop._wire.responses.to_chat import to_chat
-from asyncstop._wire.responses.tools import Tool, declared_tools
+from asyncstop._wire.chat_server import error_body, token_scores
+from asyncstop._wire.responses_requests import Tool, declared_tools, to_chat
 from asyncstop._wire.serving import ApiError, Block, BlockEncoder, Counts, Json, ServedApi, event
 from asyncstop.sources import Chunk, Finish
 

@@ -1,1 +1,0 @@
-"""OpenAI's chat completions format, and the legacy completions that share its events."""
