@@ -10,53 +10,55 @@ from asyncstop._wire.decoder import WireDecoder
 from asyncstop._wire.reply import Alternative, PromptDetails, ReplyBuffer, Token, count_piece
 from asyncstop.sources import Chunk
 
+_DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
-class Logprobs(msgspec.Struct, gc=False):
+
+class _Logprobs(msgspec.Struct, gc=False):
     content: list[Token] | None = None
     reasoning_content: list[Token] | None = None
     token_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[str, float | None] | None] | None = None
 
 
-class Function(msgspec.Struct, gc=False):
+class _Function(msgspec.Struct, gc=False):
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
 
 
-class CallFragment(msgspec.Struct, gc=False):
+class _CallFragment(msgspec.Struct, gc=False):
     index: int | None = None
     id: str | None = None
-    function: Function | None = None
+    function: _Function | None = None
     extra_content: Any = None
 
 
-class Part(msgspec.Struct, gc=False):
+class _Part(msgspec.Struct, gc=False):
     """Mistral's reasoning models send their content as a list of these."""
 
     text: str | None = None
-    thinking: "str | list[Part] | None" = None
+    thinking: "str | list[_Part] | None" = None
 
 
-class Delta(msgspec.Struct, gc=False):
-    content: str | list[Part] | None = None
+class _Delta(msgspec.Struct, gc=False):
+    content: str | list[_Part] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     refusal: str | None = None
-    tool_calls: list[CallFragment] | None = None
+    tool_calls: list[_CallFragment] | None = None
     reasoning_details: Any = None
 
 
-class ChatChoice(msgspec.Struct, gc=False):
+class _Choice(msgspec.Struct, gc=False):
     index: int | None = 0
-    delta: Delta | None = None
-    message: Delta | None = None
+    delta: _Delta | None = None
+    message: _Delta | None = None
     text: str | None = None
-    logprobs: Logprobs | float | None = None
+    logprobs: _Logprobs | float | None = None
     top_logprobs: dict[str, float | None] | None = None
     finish_reason: str | None = None
 
 
-class ChatUsage(msgspec.Struct, gc=False):
+class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
@@ -68,16 +70,16 @@ class ChatUsage(msgspec.Struct, gc=False):
     cache_creation_input_tokens: int | None = None
 
 
-class Groq(msgspec.Struct, gc=False):
-    usage: ChatUsage | None = None
+class _Groq(msgspec.Struct, gc=False):
+    usage: _Usage | None = None
     error: Any = None
 
 
-class ChatEvent(msgspec.Struct, gc=False):
-    choices: list[ChatChoice] | None = None
-    usage: ChatUsage | None = None
+class _ChatEvent(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
     error: Any = None
-    x_groq: Groq | None = None
+    x_groq: _Groq | None = None
     object: str | None = None
     type: str | None = None
     message: Any = None
@@ -106,56 +108,41 @@ class _PlainDelta(msgspec.Struct, gc=False):
     tool_calls: None = None
 
 
-class _PlainChoice(msgspec.Struct, kw_only=True, gc=False):
-    index: Literal[0] = 0
+class _PlainChoice(msgspec.Struct, gc=False):
     delta: _PlainDelta
+    logprobs: _PlainLogprobs | None = None
+    index: Literal[0] = 0
     text: None = None
     finish_reason: None = None
 
 
-class _ScoredChoice(_PlainChoice, kw_only=True, gc=False):
-    logprobs: _PlainLogprobs
-
-
-class _UnscoredChoice(_PlainChoice, kw_only=True, gc=False):
-    logprobs: None = None
-
-
-class RunningUsage(msgspec.Struct, gc=False):
+class _RunningUsage(msgspec.Struct, gc=False):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
 
 
-class _PlainEvent(msgspec.Struct, kw_only=True, gc=False):
-    usage: RunningUsage | None = None
+class _PlainEvent(msgspec.Struct, gc=False):
+    choices: tuple[_PlainChoice]
+    usage: _RunningUsage | None = None
     error: None = None
     x_groq: None = None
 
 
-class ScoredEvent(_PlainEvent, kw_only=True, gc=False):
-    choices: tuple[_ScoredChoice]
+_decode_plain = msgspec.json.Decoder(_PlainEvent).decode
 
 
-class UnscoredEvent(_PlainEvent, kw_only=True, gc=False):
-    choices: tuple[_UnscoredChoice]
-
-
-_decode_scored = msgspec.json.Decoder(ScoredEvent).decode
-_decode_unscored = msgspec.json.Decoder(UnscoredEvent).decode
-
-
-class ChatDecoder(WireDecoder[ChatEvent]):
+class ChatDecoder(WireDecoder[_ChatEvent]):
     """Decodes chat and legacy completions, in every dialect that servers are known to send."""
 
-    _parser = msgspec.json.Decoder(ChatEvent)
+    _parser = msgspec.json.Decoder(_ChatEvent)
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._last_finished = 0
         self._own_counts: dict[int, int | None] = {}
 
-    def _read(self, event: ChatEvent) -> None:
+    def _read(self, event: _ChatEvent) -> None:
         if error := event.error or (event.x_groq and event.x_groq.error):
             raise self._server_error(error)
         if not event.choices and "error" in (event.type, event.object):
@@ -165,17 +152,13 @@ class ChatDecoder(WireDecoder[ChatEvent]):
                 self._read_choice(choice, self._reply(index))
         if usage := event.usage or (event.x_groq and event.x_groq.usage):
             output = self._read_usage(usage)
-            if not event.choices:
+            last = event.choices[-1] if event.choices else None
+            if last is None:
                 self._own_counts[self._last_finished] = usage.completion_tokens
-            elif not (choice := event.choices[-1]).finish_reason:
-                self._count_choice(choice.index or 0, output)
+            elif not last.finish_reason and (reply := self.replies.get(last.index or 0)):
+                reply.count(output)  # A running count covers only the choice of its own event.
 
-    def _count_choice(self, index: int, output: int) -> None:
-        """Note a running count, which covers only the choice of its own event."""
-        if index in self.replies:
-            self.replies[index].count(output)
-
-    def _read_choice(self, choice: ChatChoice, reply: ReplyBuffer) -> None:
+    def _read_choice(self, choice: _Choice, reply: ReplyBuffer) -> None:
         delta = choice.delta or choice.message
         text, reasoning, unseen = _read_delta(delta, reply) if delta else ("", "", "")
         _add_output(reply, choice, text or choice.text or "", reasoning, unseen)
@@ -185,9 +168,9 @@ class ChatDecoder(WireDecoder[ChatEvent]):
             self._finish(reply, choice.finish_reason)
             self._last_finished = reply.choice
         if delta and self._n == 1 and not self._tools:
-            self._fast_path = _scored_tokens if choice.logprobs else _unscored_tokens
+            self._fast_path = _plain_tokens
 
-    def _read_usage(self, usage: ChatUsage) -> int:
+    def _read_usage(self, usage: _Usage) -> int:
         """Record the server's counts, and return the output count."""
         prompt = usage.prompt_tokens or usage.input_tokens
         output = usage.completion_tokens or usage.output_tokens or 0
@@ -211,7 +194,7 @@ class ChatDecoder(WireDecoder[ChatEvent]):
         return super()._output_counts(replies)
 
 
-def _read_delta(delta: Delta, reply: ReplyBuffer) -> tuple[str, str, str]:
+def _read_delta(delta: _Delta, reply: ReplyBuffer) -> tuple[str, str, str]:
     """A delta's text, reasoning, and hidden output (tool calls or a refusal, kept in `reply`)."""
     text, reasoning, unseen = delta.content or "", "", ""
     if isinstance(text, list):
@@ -236,9 +219,7 @@ def _keep_details(fragments: list[Any], reply: ReplyBuffer) -> None:
     for fragment in (each for each in fragments if isinstance(each, dict)):
         details = reply.send_back.setdefault("reasoning_details", [])
         last = details[-1] if details else {}
-        field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(
-            str(last.get("type"))
-        )
+        field = _DETAIL_TEXT.get(str(last.get("type")))
         if field and all(last.get(name) == fragment.get(name) for name in ("type", "index")):
             joined = f"{last.get(field) or ''}{fragment.get(field) or ''}"
             last |= {name: value for name, value in fragment.items() if value} | {field: joined}
@@ -246,12 +227,12 @@ def _keep_details(fragments: list[Any], reply: ReplyBuffer) -> None:
             details.append(fragment)
 
 
-def _text_of(parts: str | list[Part] | None) -> str:
+def _text_of(parts: str | list[_Part] | None) -> str:
     return parts if isinstance(parts, str) else "".join(part.text or "" for part in parts or ())
 
 
 def _add_output(
-    reply: ReplyBuffer, choice: ChatChoice, text: str, reasoning: str, unseen: str
+    reply: ReplyBuffer, choice: _Choice, text: str, reasoning: str, unseen: str
 ) -> None:
     """Add a choice's output to `reply`, with its logprobs in whichever shape they came."""
     scores = choice.logprobs
@@ -267,53 +248,38 @@ def _add_output(
         reply.add(text, reasoning, unseen, rows or [[] for _ in sampled], sampled)
 
 
-def _scored_tokens(events: list[bytes]) -> Chunk | None:
-    """Fast path: remove the leading events that hold one scored token each, and merge them."""
+def _plain_tokens(events: list[bytes]) -> Chunk | None:
+    """Fast path: remove the leading events that hold one token each, and merge them."""
     text = reasoning = ""
-    rows, sampled, usage = [], [], None
+    rows: list[list[float | None]] = []
+    sampled, usage = [], None
+    taken = unscored = 0
     try:
         for data in events:
-            event = _decode_scored(data)
-            (choice,), usage = event.choices, event.usage
-            delta, (token,) = choice.delta, choice.logprobs.content
-            text += delta.content or ""
-            reasoning += delta.reasoning_content or delta.reasoning or ""
-            rows.append([each.logprob for each in token.top_logprobs])
-            sampled.append(token.logprob)
-    except (ValueError, RecursionError):
-        pass  # The general decoder takes the rest, and reports any that are malformed.
-    del events[: len(rows)]
-    chunk = Chunk(text, rows, len(rows), reasoning, sampled) if rows else None
-    return _counted(chunk, usage) if usage else chunk
-
-
-def _unscored_tokens(events: list[bytes]) -> Chunk | None:
-    """Like `_scored_tokens`, for events with no logprobs."""
-    text = reasoning = ""
-    taken = tokens = 0
-    usage = None
-    try:
-        for data in events:
-            event = _decode_unscored(data)
-            delta, usage = event.choices[0].delta, event.usage
+            event = _decode_plain(data)
+            (choice,) = event.choices
+            delta, scores = choice.delta, choice.logprobs
             said, thought = delta.content or "", delta.reasoning_content or delta.reasoning or ""
+            if scores and not unscored:
+                (token,) = scores.content
+                rows.append([each.logprob for each in token.top_logprobs])
+                sampled.append(token.logprob)
+            elif not scores and not rows:
+                unscored += count_piece(len(said) + len(thought))
+            else:
+                break  # A chunk's tokens are all scored, or none is.
             text += said
             reasoning += thought
-            tokens += count_piece(len(said) + len(thought))
-            taken += 1
+            taken, usage = taken + 1, event.usage
     except (ValueError, RecursionError):
-        pass
+        pass  # The general decoder takes the rest, and reports any that are malformed.
     del events[:taken]
-    chunk = Chunk(text, None, tokens, reasoning) if tokens else None
-    return _counted(chunk, usage) if usage else chunk
-
-
-def _counted(chunk: Chunk | None, usage: RunningUsage) -> Chunk | None:
-    """`chunk` with the server's running counts, which also rise while reasoning is hidden."""
-    output = max(usage.completion_tokens, usage.total_tokens - usage.prompt_tokens)
-    if output <= 0:
-        return chunk
-    return msgspec.structs.replace(chunk or Chunk(tokens=0), output_tokens=output)
+    tokens, counted = len(rows) or unscored, None
+    if usage:  # The server's running counts, which also rise while reasoning is hidden.
+        counted = max(usage.completion_tokens, usage.total_tokens - usage.prompt_tokens, 0) or None
+    if not tokens and not counted:
+        return None
+    return Chunk(text, rows or None, tokens, reasoning, sampled or None, output_tokens=counted)
 
 
 def _ask_chat_logprobs(body: Json, k: int) -> Json:

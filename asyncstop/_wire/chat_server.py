@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from asyncstop._wire.serving import ApiError, Counts, Encoder, Json, ServedApi, event, message_of
+from asyncstop._wire.api import Json
+from asyncstop._wire.serving import ApiError, Counts, Encoder, ServedApi, event, message_of
 from asyncstop.sources import Chunk
 
 DONE = b"data: [DONE]\n\n"
@@ -42,8 +43,13 @@ def token_scores(chunk: Chunk) -> list[Json]:
 
 @dataclass(slots=True)
 class _Choice:
-    """The state of one choice. Its pieces and scores are kept only if it is not streamed."""
+    """The state of one choice. Its pieces and scores are kept only if it is not streamed.
 
+    Attributes:
+        around_text: What comes before and after the text, in an event that holds nothing else.
+    """
+
+    around_text: list[bytes]
     pieces: dict[str, list[Any]] = field(default_factory=dict)
     scores: list[Json] = field(default_factory=list)
     reason: str = "stop"
@@ -85,6 +91,9 @@ class ChatEncoder(Encoder):
         index = chunk.choice
         data = b"" if index in self._choices else self._open(index)
         choice = self._choices[index]
+        has_more = chunk.reasoning or chunk.top_logprobs or chunk.finish_reason or chunk.payload
+        if self.streamed and chunk.text and not has_more:  # Nearly every chunk, so it is quick.
+            return data + msgspec.json.encode(chunk.text).join(choice.around_text)
         delta: Json = {"content": chunk.text} if chunk.text else {}
         if chunk.payload and (message := message_of(chunk)):
             delta = {name: said for name, said in message.items() if said and name != "role"}
@@ -141,7 +150,7 @@ class ChatEncoder(Encoder):
         return event(error_body(error))
 
     def _open(self, index: int) -> bytes:
-        self._choices[index] = _Choice()
+        self._choices[index] = _Choice(self._event(index, {"content": "?"}, []).rsplit(b'"?"', 1))
         return self._event(index, {"role": "assistant"}, []) if self.streamed else b""
 
     def _event(self, index: int, delta: Json, scores: list[Json]) -> bytes:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-Json = dict[str, Any]
+from asyncstop._wire.api import Json
 
 _CARRIES = "--carries-"
 _PLAIN_MESSAGE = {"role", "content", "tool_calls", "reasoning_content", "reasoning", "refusal"}

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from asyncstop._wire.api import Json
 from asyncstop._wire.conversation import Conversation, as_text, text_part
 from asyncstop._wire.serving import (
     CLIENT_TOOLS_ONLY,
@@ -13,7 +14,6 @@ from asyncstop._wire.serving import (
     Block,
     BlockEncoder,
     Counts,
-    Json,
     ServedApi,
     dotted,
     event,
@@ -250,7 +250,7 @@ class MessagesEncoder(BlockEncoder):
         reason = "tool_use" if called else _STOP_REASONS.get(self._reason, self._reason)
         stop, usage = {"stop_reason": reason, "stop_sequence": None}, _usage(counts)
         if self.streamed:
-            data = self._begin() + self._next(None)
+            data = self._begin() + self._close()
             data += _event("message_delta", delta=stop, usage=usage, **extra)
             return data + _event("message_stop")
         content = [_content(block) for block in self._blocks]

@@ -68,7 +68,6 @@ class ReplyBuffer:
         self.choice = choice
         self.reason: Finish | None = None
         self.tokens = 0
-        self.calls = ToolCalls()
         self.send_back: dict[str, Any] = {}
         self.reasoning_field: str | None = None
         self._ready = ready
@@ -76,6 +75,8 @@ class ReplyBuffer:
         self._prose: list[str] = []
         self._thoughts: list[str] = []
         self._refusal = ""
+        self._calls: list[_Call] = []
+        self._latest_call: dict[int | None, _Call] = {}  # By the index that the server gave it.
         self._held_size = 0
         # The chunk being gathered.
         self._size = 0
@@ -120,7 +121,13 @@ class ReplyBuffer:
         if not isinstance(arguments, str):
             arguments = "" if arguments is None else msgspec.json.encode(arguments).decode()
         self.hold(len(arguments) + 64 * bool(name))
-        self.calls.add(index, id, name, arguments, extra)
+        call = self._latest_call.get(index)
+        if call is None or call.is_ended_by(id, name, arguments):
+            call = self._latest_call[index] = _Call(name or (call.name if call else ""))
+            self._calls.append(call)
+        call.id, call.name, call.extra = call.id or id, call.name or name or "", extra or call.extra
+        if arguments:
+            call.arguments.append(arguments)
         return str(arguments)
 
     def count(self, tokens: int) -> None:
@@ -150,23 +157,16 @@ class ReplyBuffer:
         if not (self._size or counted):
             return
         text, reasoning = self._text, self._reasoning
-        fields = (
-            self._rows or None,
-            self._size,
-            reasoning,
-            self._sampled or None,
-            None,
-            None,
-            counted,
-        )
+        output = self._rows or None, self._size, reasoning, self._sampled or None
         self._size, self._text, self._reasoning, self._rows, self._sampled = 0, "", "", [], []
-        if self._tools:
-            self._ready.append(Draft("", *fields, choice=self.choice, draft=text))
-            self._prose.append(text)
-            self._thoughts.append(reasoning)
-            self.hold(len(text) + len(reasoning))
-        else:
-            self._ready.append(Chunk(text, *fields, choice=self.choice))
+        if not self._tools:
+            self._ready.append(Chunk(text, *output, output_tokens=counted, choice=self.choice))
+            return
+        draft = Draft("", *output, output_tokens=counted, choice=self.choice, draft=text)
+        self._ready.append(draft)
+        self._prose.append(text)
+        self._thoughts.append(reasoning)
+        self.hold(len(text) + len(reasoning))
 
     def ending(self) -> tuple[str, Finish, dict[str, Any] | None]:
         """The last chunk's text, finish reason and payload.
@@ -179,49 +179,22 @@ class ReplyBuffer:
         prose = "".join(self._prose)
         if self._refusal:
             return prose + self._refusal, Finish.REFUSAL, None
-        if not self.calls or not self.reason.is_complete:
+        if not self._calls or not self.reason.is_complete:
             return prose, self.reason, None
-        text, calls = self.calls.finish()
+        if not all(call.name for call in self._calls):
+            raise TraceError("A tool call has no name")
+        text = canonical_tool_calls((call.name, "".join(call.arguments)) for call in self._calls)
+        calls = [call.as_chat(position) for position, call in enumerate(self._calls)]
         message = {"role": "assistant", "content": prose or None, "tool_calls": calls}
         if self.reasoning_field and any(self._thoughts):
             message[self.reasoning_field] = "".join(self._thoughts)
         return text, Finish.TOOL_CALLS, message | self.send_back
 
 
-class ToolCalls:
-    """Joins the streamed fragments of one turn's tool calls."""
-
-    def __init__(self) -> None:
-        self._calls: list[_Call] = []
-        self._latest: dict[int | None, _Call] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._calls)
-
-    def add(
-        self, index: int | None, id: str | None, name: str | None, arguments: str, extra: Any = None
-    ) -> None:
-        call = self._latest.get(index)
-        if call is None or call.is_ended_by(id, name, arguments):
-            call = self._latest[index] = _Call(name or (call.name if call else ""))
-            self._calls.append(call)
-        call.id = call.id or id
-        call.name = call.name or name or ""
-        call.extra = extra or call.extra
-        if arguments:
-            call.arguments.append(arguments)
-
-    def finish(self) -> tuple[str, list[dict[str, Any]]]:
-        """The canonical text, and the calls as OpenAI's chat format lists them."""
-        if not all(call.name for call in self._calls):
-            raise TraceError("A tool call has no name")
-        calls = [call.as_chat(position) for position, call in enumerate(self._calls)]
-        functions = [call["function"] for call in calls]
-        return canonical_tool_calls((each["name"], each["arguments"]) for each in functions), calls
-
-
 @dataclass(slots=True)
 class _Call:
+    """A tool call, from its fragments so far."""
+
     name: str
     id: str | None = None
     arguments: list[str] = field(default_factory=list)
@@ -234,10 +207,8 @@ class _Call:
         """
         if name and ((id and self.id not in (None, id)) or self.name not in ("", name)):
             return True
-        return arguments.lstrip().startswith("{") and self._has_complete_arguments()
-
-    def _has_complete_arguments(self) -> bool:
-        if not self.arguments or not self.arguments[-1].rstrip().endswith("}"):
+        is_closed = self.arguments and self.arguments[-1].rstrip().endswith("}")
+        if not is_closed or not arguments.lstrip().startswith("{"):
             return False
         try:
             json.loads("".join(self.arguments))

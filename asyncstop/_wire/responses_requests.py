@@ -12,10 +12,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
+from asyncstop._wire.api import Json
 from asyncstop._wire.conversation import Conversation, as_text, text_part
 from asyncstop._wire.serving import (
     CLIENT_TOOLS_ONLY,
-    Json,
     dotted,
     invalid,
     present,

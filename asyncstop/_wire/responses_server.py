@@ -5,9 +5,10 @@ from typing import Any
 
 import msgspec
 
+from asyncstop._wire.api import Json
 from asyncstop._wire.chat_server import error_body, token_scores
 from asyncstop._wire.responses_requests import Tool, declared_tools, to_chat
-from asyncstop._wire.serving import ApiError, Block, BlockEncoder, Counts, Json, ServedApi, event
+from asyncstop._wire.serving import ApiError, Block, BlockEncoder, Counts, ServedApi, event
 from asyncstop.sources import Chunk, Finish
 
 # The fields of a request that its response repeats, with their defaults.
@@ -48,7 +49,7 @@ class ResponsesEncoder(BlockEncoder):
         self._sequence = 0
 
     def finish(self, counts: Counts, extra: Json) -> bytes:
-        data = self._begin() + self._next(None)
+        data = self._begin() + self._close()
         reason = self._cut_short_by()
         response = self._response("incomplete" if reason else "completed") | extra
         response["incomplete_details"] = {"reason": reason} if reason else None

@@ -13,12 +13,13 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
+from asyncstop._wire.api import Json
 from asyncstop._wire.conversation import carrying_ids
 from asyncstop.sources import Chunk
 
-Json = dict[str, Any]
 T = TypeVar("T")
 StructT = TypeVar("StructT", bound=msgspec.Struct)
+BlockKind = Literal["reasoning", "text", "refusal", "call"]
 
 CLIENT_TOOLS_ONLY = "only tools that the client describes and runs can be voted on"
 
@@ -153,10 +154,10 @@ class Block:
     """Consecutive output of one kind. A call's `pieces` are its arguments."""
 
     index: int
-    kind: Literal["reasoning", "text", "refusal", "call"]
-    pieces: list[str] = field(default_factory=list)
+    kind: BlockKind
     call_id: str = ""
     name: str = ""
+    pieces: list[str] = field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -187,34 +188,30 @@ class BlockEncoder(Encoder):
     def _write_calls(self, message: Mapping[str, Any], chunk: Chunk) -> bytes:
         data = b""
         for call, call_id in zip(message["tool_calls"], carrying_ids(message), strict=True):
-            function = call["function"]
-            data += self._next(Block(len(self._blocks), "call", [], call_id, function["name"]))
-            data += self._write("call", function["arguments"], chunk)
+            data += self._open("call", call_id, call["function"]["name"])
+            data += self._write("call", call["function"]["arguments"], chunk)
         return data
 
-    def _write(
-        self, kind: Literal["reasoning", "text", "refusal", "call"], text: str, chunk: Chunk
-    ) -> bytes:
-        blocks = self._blocks
-        data = b"" if blocks and blocks[-1].kind == kind else self._next(Block(len(blocks), kind))
-        blocks[-1].pieces.append(text)
-        return data + self._grown(blocks[-1], text, chunk) if self.streamed else b""
+    def _write(self, kind: BlockKind, text: str, chunk: Chunk) -> bytes:
+        data = b"" if self._blocks and self._blocks[-1].kind == kind else self._open(kind)
+        self._blocks[-1].pieces.append(text)
+        return data + self._grown(self._blocks[-1], text, chunk) if self.streamed else b""
 
-    def _next(self, block: Block | None) -> bytes:
-        """Close the open block, if there is one, and open `block`."""
-        data = self._closed(self._blocks[-1]) if self._blocks and self.streamed else b""
-        if block:
-            self._blocks.append(block)
-        return data + self._opened(block) if block and self.streamed else data
+    def _open(self, kind: BlockKind, call_id: str = "", name: str = "") -> bytes:
+        data = self._close()
+        self._blocks.append(Block(len(self._blocks), kind, call_id, name))
+        return data + self._opened(self._blocks[-1]) if self.streamed else b""
+
+    def _close(self) -> bytes:
+        return self._closed(self._blocks[-1]) if self._blocks and self.streamed else b""
 
     def _begin(self) -> bytes:
-        if self._begun or not self.streamed:
-            return b""
-        self._begun = True
-        return self._opening()
+        is_first, self._begun = not self._begun, True
+        return self._opening() if is_first and self.streamed else b""
 
     @abstractmethod
-    def _opening(self) -> bytes: ...
+    def _opening(self) -> bytes:
+        """The events that begin the stream. The methods below give those of one block."""
 
     @abstractmethod
     def _opened(self, block: Block) -> bytes: ...

@@ -13,7 +13,8 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from asyncstop._wire.serving import ApiError, Json, invalid
+from asyncstop._wire.api import Json
+from asyncstop._wire.serving import ApiError, invalid
 from asyncstop.gateway._response import busy
 
 MAX_DEPTH = 64

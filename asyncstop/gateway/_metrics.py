@@ -1,21 +1,12 @@
 """Prometheus metrics. Every label comes from a fixed set, never from a request."""
 
-import collections
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
-from functools import partial
 
 from aiohttp import web
-from prometheus_client import (
-    CONTENT_TYPE_LATEST,
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    ProcessCollector,
-    generate_latest,
-)
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client import CONTENT_TYPE_LATEST, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from asyncstop._wire.serving import Counts
@@ -26,6 +17,8 @@ from asyncstop.stats import Stats
 
 _SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 
+_Labels = tuple[str, ...]
+
 
 def bill(traces: Sequence[Trace]) -> Counts:
     """The tokens of all these traces."""
@@ -33,88 +26,72 @@ def bill(traces: Sequence[Trace]) -> Counts:
     return Counts(*map(sum, zip(*each, strict=True)))
 
 
-class Metrics:
-    """One gateway's metrics.
-
-    Args:
-        upstreams: One for each model.
-        memory: What the requests' bodies share.
-    """
+class Metrics(Collector):
+    """The metrics of a gateway with these models, whose requests' bodies share `memory`."""
 
     def __init__(self, upstreams: Sequence[Upstream], memory: Memory) -> None:
-        registry = self._registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        registry.register(_VoteStats(upstreams))
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"asyncstop_{name}", meaning, labels, registry=registry)
-
-        self._requests = counter("requests", "Requests; 499 if the client left.", "route", "status")
-        self._replies = counter("replies", "Replies, by how they were chosen.", "outcome")
-        self._traces = counter("traces", "Upstream streams, by how they ended.", "status")
-        self._tokens = counter("tokens", "Tokens of all traces.", "kind")
-        self._model_tokens = counter("model_tokens", "The same, by model.", "model", "kind")
+        self._upstreams, self._memory = upstreams, memory
+        self._requests: Counter[_Labels] = Counter()
+        self._replies: Counter[_Labels] = Counter()
+        self._traces: Counter[_Labels] = Counter()
+        self._tokens: Counter[_Labels] = Counter()
+        self._model_tokens: Counter[_Labels] = Counter()
+        self._process = ProcessCollector(registry=None)
         self._seconds = Histogram(
-            "asyncstop_reply_seconds",
-            "Time to a complete reply.",
-            buckets=_SECONDS,
-            registry=registry,
+            "asyncstop_reply_seconds", "Time to a complete reply.", buckets=_SECONDS, registry=None
         )
-
-        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(f"asyncstop_{name}", meaning, labels, registry=registry)
-
-        limits = {upstream.limits for upstream in upstreams}
-        gauge("requests_in_progress", "Requests being served.").set_function(
-            lambda: sum(upstream.in_progress for upstream in upstreams)
-        )
-        gauge("streams_open", "Upstream streams that are open.").set_function(
-            lambda: sum(each.in_flight for each in limits)
-        )
-        gauge("streams_waiting", "Traces queued for an upstream stream.").set_function(
-            lambda: sum(each.waiting for each in limits)
-        )
-        gauge("body_bytes", "Memory set aside for requests.").set_function(lambda: memory.used)
-        spent = gauge("spent", "What counts against a spend cap, at the given prices.", "model")
-        for upstream in upstreams:
-            spent.labels(upstream.name).set_function(partial(getattr, upstream.limits, "spent"))
 
     def count_request(self, request: web.Request, status: int) -> None:
         resource = request.match_info.route.resource
-        self._requests.labels(resource.canonical if resource else "unknown", status).inc()
+        self._requests[resource.canonical if resource else "unknown", str(status)] += 1
 
     def count_reply(self, result: Result, seconds: float) -> None:
         outcome = "abstained" if result.abstained else "voted" if result.tally else "unvoted"
-        self._replies.labels(outcome).inc()
+        self._replies[(outcome,)] += 1
         self._seconds.observe(seconds)
 
     def count_bill(self, model: str, traces: Sequence[Trace]) -> None:
-        for status, count in collections.Counter(trace.status for trace in traces).items():
-            self._traces.labels(status).inc(count)
+        for trace in traces:
+            self._traces[(trace.status,)] += 1
         for kind, tokens in bill(traces)._asdict().items():
             if tokens:
-                self._tokens.labels(kind).inc(tokens)
-                self._model_tokens.labels(model, kind).inc(tokens)
+                self._tokens[(kind,)] += tokens
+                self._model_tokens[model, kind] += tokens
 
     async def serve(self, request: web.Request) -> web.Response:
-        body = generate_latest(self._registry)
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+        headers = {"Content-Type": CONTENT_TYPE_LATEST}
+        return web.Response(body=generate_latest(self), headers=headers)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._process.collect()
+        yield from self._seconds.collect()
+        yield _counter("requests", "499 if the client left.", self._requests, "route", "status")
+        yield _counter("replies", "Replies, by how they were chosen.", self._replies, "outcome")
+        yield _counter("traces", "Upstream streams, by how they ended.", self._traces, "status")
+        yield _counter("tokens", "Tokens of all traces.", self._tokens, "kind")
+        yield _counter("model_tokens", "The same, by model.", self._model_tokens, "model", "kind")
+        models = self._upstreams
+        for name in (field.name for field in fields(Stats) if field.name != "lost"):
+            totals: dict[_Labels, float] = {(m.name,): getattr(m.stats, name) for m in models}
+            yield _counter(f"stats_{name}", f"Stats.{name}", totals, "model")
+        totals = {(m.name, cause): count for m in models for cause, count in m.stats.lost.items()}
+        yield _counter("stats_lost", "Stats.lost", totals, "model", "cause")
+        queues = {model.limits for model in models}
+        for name, meaning, value in (
+            ("requests_in_progress", "Requests being served.", sum(m.in_progress for m in models)),
+            ("streams_open", "Open upstream streams.", sum(each.in_flight for each in queues)),
+            ("streams_waiting", "Traces queued for one.", sum(each.waiting for each in queues)),
+            ("body_bytes", "Memory set aside for requests.", self._memory.used),
+        ):
+            yield GaugeMetricFamily(f"asyncstop_{name}", meaning, value)
+        spent = GaugeMetricFamily("asyncstop_spent", "What counts against a cap.", labels=["model"])
+        for model in models:
+            spent.add_metric([model.name], model.limits.spent)
+        yield spent
 
 
-class _VoteStats(Collector):
-    """Each field of each model's `Stats`, as a counter."""
-
-    def __init__(self, upstreams: Sequence[Upstream]) -> None:
-        self._upstreams = upstreams
-
-    def collect(self) -> Iterator[CounterMetricFamily]:
-        for name in (field.name for field in fields(Stats)):
-            labels = ["model", "cause"] if name == "lost" else ["model"]
-            family = CounterMetricFamily(f"asyncstop_stats_{name}", f"Stats.{name}", labels=labels)
-            for upstream in self._upstreams:
-                if name == "lost":
-                    for cause, count in upstream.stats.lost.items():
-                        family.add_metric([upstream.name, cause], count)
-                else:
-                    family.add_metric([upstream.name], getattr(upstream.stats, name))
-            yield family
+def _counter(name: str, meaning: str, totals: Mapping[_Labels, float], *labels: str) -> Metric:
+    family = CounterMetricFamily(f"asyncstop_{name}", meaning, labels=labels)
+    for values, total in totals.items():
+        family.add_metric(values, total)
+    return family

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from asyncstop import _checks
-from asyncstop._wire.api import LIMIT_NAMES
+from asyncstop._wire.api import LIMIT_NAMES, Json
 from asyncstop._wire.schemas import requested_schema
-from asyncstop._wire.serving import ApiError, Json, invalid, present, take_apart, unsupported
+from asyncstop._wire.serving import ApiError, invalid, present, take_apart, unsupported
 from asyncstop.gateway._models import Models, ServedModel, Upstream
 from asyncstop.gateway._passthrough import Unvoted
 from asyncstop.gateway._request import Chat
@@ -124,13 +124,14 @@ def _settings(chat: Chat, served: ServedModel) -> Json:
 
 def _chosen(rules: TurnRules, defaults: Mapping[str, Any]) -> Json:
     """The options that a request chose, checked against the operator's caps."""
-    for name, rule in msgspec.structs.asdict(rules).items():
-        for text in rule if isinstance(rule, tuple) else [rule]:
+    given = msgspec.to_builtins(rules)
+    for name, rule in given.items():
+        for text in rule if name in _FIELD_LISTS else [rule]:
             if isinstance(text, str) and len(text) > MAX_RULE_LENGTH:
                 raise ValueError(f"{name} may be at most {MAX_RULE_LENGTH} characters long")
     if rules.stop and rules.stop.count("|") + rules.stop.count("&") >= MAX_JOINED_RULES:
         raise ValueError(f"stop may join at most {MAX_JOINED_RULES} rules")
-    if sum(len(getattr(rules, name) or ()) for name in _FIELD_LISTS) > MAX_FIELDS:
+    if sum(len(given.get(name, ())) for name in _FIELD_LISTS) > MAX_FIELDS:
         raise ValueError(f"ignore, exact and unordered may name at most {MAX_FIELDS} fields")
     if rules.extract is not None:
         _checks.one_of("extract", rules.extract.strip().lower(), REQUEST_EXTRACTORS)

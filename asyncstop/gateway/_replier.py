@@ -9,8 +9,9 @@ import anyio
 import msgspec
 from aiohttp import web
 
+from asyncstop._wire.api import Json
 from asyncstop._wire.optional import names_field
-from asyncstop._wire.serving import ApiError, Counts, Encoder, Json, message_of
+from asyncstop._wire.serving import ApiError, Counts, Encoder, message_of
 from asyncstop.driver import Run
 from asyncstop.errors import AllTracesFailed, AsyncstopError, LogprobsError
 from asyncstop.gateway._metrics import Metrics, bill

@@ -7,7 +7,8 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import asdict, replace
 
-from asyncstop._wire.serving import Json, invalid, unsupported, validate
+from asyncstop._wire.api import Json
+from asyncstop._wire.serving import invalid, unsupported, validate
 from asyncstop.strategies import TurnRules
 
 _Count = Annotated[int, Meta(ge=1, le=2**31)]

@@ -16,10 +16,11 @@ from aiohttp.typedefs import Handler
 from yarl import URL
 
 from asyncstop import _checks
+from asyncstop._wire.api import Json
 from asyncstop._wire.chat_server import CHAT
 from asyncstop._wire.messages_server import MESSAGES
 from asyncstop._wire.responses_server import RESPONSES, ResponsesEncoder
-from asyncstop._wire.serving import ApiError, Json, ServedApi
+from asyncstop._wire.serving import ApiError, ServedApi
 from asyncstop.gateway._access import KEY_VARIABLE, Access
 from asyncstop.gateway._body import Memory, RecentItems, read_json
 from asyncstop.gateway._metrics import Metrics
