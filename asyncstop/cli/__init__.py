@@ -17,14 +17,14 @@ _COMMANDS = {
     "ask": ("_ask", "Answer a question, and watch the traces as they run."),
     "probe": ("_probe", "Find out in seconds what a server supports."),
     "run": ("_run", "Answer every question in a file, or resume a run."),
-    "replay": ("_replay", "Compare policies on recorded samples."),
-    "tune": ("_tune", "Find the cheapest policy for recorded samples."),
+    "replay": ("_policies", "Compare policies on recorded samples."),
+    "tune": ("_policies", "Find the cheapest policy for recorded samples."),
     "evaluate": ("_reports", "Show each condition's accuracy, coverage and cost."),
     "analyze": ("_reports", "Test whether conditions differ."),
     "table": ("_reports", "Show one table over several models and data sets."),
     "report": ("_reports", "Write Markdown, an HTML page, figures, JSON and CSV."),
     "list": ("_reports", "Show the strategies, rules and data sets, and the runs here."),
-    "calibrate": ("_calibrate", "Find a threshold for abstaining that keeps errors low."),
+    "calibrate": ("_policies", "Find a threshold for abstaining that keeps errors low."),
     "serve": ("_serve", "Run an OpenAI-compatible gateway that votes."),
 }
 

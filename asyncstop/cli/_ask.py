@@ -10,12 +10,12 @@ import msgspec
 from click.core import ParameterSource
 from rich.console import Console
 
-from asyncstop.cli._calibrated import calibrated, calibration_option
-from asyncstop.cli._options import endpoint_options, policy_file, strategy_options
+from asyncstop.cli import _options
+from asyncstop.cli._text import MOCK_WARNING
 from asyncstop.cli._view import show_lines, show_live
 from asyncstop.records import as_data
 from asyncstop.results import Result
-from asyncstop.strategies import Endpoint, Strategy, resolved
+from asyncstop.strategies import VOTES, Endpoint, Strategy, resolved
 
 _NO_ANSWER = 3
 """The exit status when a run ends with no answer. Click uses 1 and 2 for errors."""
@@ -33,10 +33,10 @@ _WORKED_EXAMPLES = {
 @click.command()
 @click.argument("question")
 @click.option("--option", "options", multiple=True, help="One choice; repeat for each.")
-@endpoint_options
-@policy_file
-@strategy_options
-@calibration_option
+@_options.endpoint_options
+@_options.policy_file
+@_options.strategy_options
+@_options.calibration_option
 @click.option("--seed", type=int, help="Makes the traces' seeds repeatable.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 def ask(calibration: str | None, endpoint: Endpoint, strategy: Strategy, **arguments: Any) -> None:
@@ -48,7 +48,7 @@ def ask(calibration: str | None, endpoint: Endpoint, strategy: Strategy, **argum
     if strategy.output and typed is ParameterSource.COMMANDLINE:
         raise ValueError("--output says how replies are read, so --extract does not apply")
     if calibration is not None:
-        strategy = calibrated(calibration, endpoint, strategy)
+        strategy = _options.calibrated(calibration, endpoint, strategy)
     elif not (endpoint.mock or endpoint.model):
         strategy = _for_the_default_model(strategy, arguments["options"])
     if asyncio.run(_ask(endpoint=endpoint, strategy=strategy, **arguments)).answer is None:
@@ -59,7 +59,7 @@ def _for_the_default_model(strategy: Strategy, options: tuple[str, ...]) -> Stra
     """A model this small rambles without a limit, and needs to be shown the answer's format."""
     preamble: list[dict[str, Any]] = []
     plain = not (options or strategy.extract or strategy.instruction or strategy.output)
-    if plain and strategy.strategy in ("vote", "majority", "cot"):
+    if plain and strategy.strategy in (*VOTES, "cot"):
         for question, reply in _WORKED_EXAMPLES.items():
             preamble += [*strategy.messages(question), {"role": "assistant", "content": reply}]
     sampling = {"max_tokens": 256} | strategy.sampling
@@ -68,9 +68,7 @@ def _for_the_default_model(strategy: Strategy, options: tuple[str, ...]) -> Stra
 
 def _budget(strategy: Strategy) -> int | None:
     """The most traces that the run may start, if it is nothing but a vote."""
-    if strategy.strategy not in ("vote", "majority"):
-        return None
-    return int(resolved(strategy).arguments()["max_traces"])
+    return resolved(strategy).arguments()["max_traces"] if strategy.strategy in VOTES else None
 
 
 async def _ask(
@@ -88,7 +86,7 @@ async def _ask(
     backend = endpoint.open()
     strategy.prepare(backend.chat, question, options)  # Refuse bad flags before a model loads.
     if endpoint.mock:
-        click.echo("MOCK MODEL: these answers are made up.", err=True)
+        click.echo(MOCK_WARNING, err=True)
     elif endpoint.base_url is None:
         click.echo(f"Loading {backend.model} ...", err=True)
     async with backend, strategy.prepare(backend.chat, question, options, seed=seed) as run:

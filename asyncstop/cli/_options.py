@@ -1,134 +1,152 @@
-"""Groups of flags that several commands share. Each hands its command one object."""
+"""Flags that several commands share. Each group of them hands its command one value."""
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, get_args
+from types import NoneType
+from typing import Any, Literal, TypeAlias, get_args, get_origin, get_type_hints
 
 import click
 import msgspec
+from click.core import ParameterSource
 
-from asyncstop._wire.api import ApiName
-from asyncstop.cosq import Aggregator, OnEmpty
+from asyncstop import experiments
+from asyncstop.cli._text import show
 from asyncstop.policy import files
 from asyncstop.policy.names import NAMED
 from asyncstop.policy.options import PLAIN
+from asyncstop.sources import describe
 from asyncstop.strategies import STRATEGIES, Endpoint, Rules, Strategy
 
-Command = Callable[..., None]
-Flags = Mapping[str, dict[str, Any]]
+Command: TypeAlias = Callable[..., None]
+Decorator: TypeAlias = Callable[[Command], Command]
+Flags: TypeAlias = Mapping[str, str | dict[str, Any]]
+"""By the name of the field that it sets, each flag's help, or else its `flag`."""
 
 
-def _rule(what: str, table: Mapping[str, object]) -> dict[str, Any]:
-    return {"metavar": "NAME[:ARGS]", "help": f"{what}: {', '.join(table)}."}
+def flag(metavar: str | None, help: str, **details: Any) -> dict[str, Any]:
+    """A flag's arguments for `click.option`, and any ``spelling`` other than its field's name."""
+    return {"metavar": metavar, "help": help, **details}
 
 
-def _policy_flag(name: str, kind: Any, meaning: str) -> dict[str, Any]:
-    """The flag for one of the options of `Policy`."""
-    if name in NAMED:
-        return _rule(meaning, NAMED[name])
-    if kind is bool:
-        return {"default": None, "type": bool, "help": f"{meaning}."}
-    return {"type": click.Choice(get_args(kind)) if get_args(kind) else kind, "help": f"{meaning}."}
-
-
-_ENDPOINT: Flags = {
-    "base_url": {
-        "metavar": "URL",
-        "help": "An OpenAI-compatible server. Without this, the embedded model runs.",
-    },
-    "model": {"metavar": "NAME", "help": "The server's model, or a Hub name or folder."},
-    "api_key_env": {
-        "metavar": "VARIABLE",
-        "help": "The environment variable that holds the server's key. By default OPENAI_API_KEY "
-        "is sent to OpenAI and to the server in OPENAI_BASE_URL only.",
-    },
-    "api": {"type": click.Choice(get_args(ApiName)), "help": "The server's format (default chat)."},
-    "revision": {"help": "The embedded model's branch, tag or commit."},
-    "device": {"help": "The embedded model's device, such as cpu or cuda."},
-    "mock": {
-        "is_flag": True,
-        "default": None,
-        "help": "Use a mock model that makes answers up, for a dry run.",
-    },
-}
-_RULES: Flags = {
-    "preset": _rule("A named set of options", NAMED["preset"]),
-    **{name: _policy_flag(name, option["plain"], option["help"]) for name, option in PLAIN.items()},
-}
-_STRATEGY: Flags = {
-    "strategy": {"type": click.Choice(list(STRATEGIES)), "help": "Default: vote."},
-    "extract": _rule("How answers are read (default final)", NAMED["extract"]),
-    "output": {
-        "metavar": "TYPE",
-        "help": "The answer's type: int, float, bool, str, labels such as billing,account, a scale "
-        "such as 1..5, or module:Class.",
-    },
-    "reason": {"is_flag": True, "default": None, "help": "With --output, reason first."},
-    "instruction": {"help": "Follows the question, in place of the default instruction."},
-}
-_COSQ: Flags = {
-    "threshold": {
-        "type": float,
-        "help": "CoSQ: the least score that passes the gate, 0 to 1 (default 0.8; critical 0.7, "
-        "adaptive 0.6, binary 1).",
-    },
-    "aggregator": {
-        "type": click.Choice(get_args(Aggregator)),
-        "help": "CoSQ: how scores combine (default minimum; critical mean).",
-    },
-    "evidence": {"type": float, "help": "CoSQ: the score from which the answer is shown a claim."},
-    "on_empty": {
-        "type": click.Choice(get_args(OnEmpty)),
-        "help": "CoSQ: what to do if no need is listed (default abstain).",
-    },
-    "critical_mean": {"type": float, "help": "Adaptive CoSQ: the least mean critical score."},
-    "critical_minimum": {"type": float, "help": "Adaptive CoSQ: the least critical score."},
-    "max_needs": {"type": int, "help": "CoSQ: the most needs to probe (default 20)."},
-    "gate_only": {
-        "is_flag": True,
-        "default": None,
-        "help": "CoSQ: on a pass, answer without the claims.",
-    },
-    "run_everything": {
-        "is_flag": True,
-        "default": None,
-        "help": "CoSQ: finish every probe, to keep all scores.",
-    },
-    "plain_replies": {
-        "is_flag": True,
-        "default": None,
-        "help": "CoSQ: the model writes no reasoning, so a stream may be closed early.",
-    },
-}
-_SAMPLING: Flags = {
-    "temperature": {
-        "type": float,
-        "help": "Default: for a vote, a server's own, or 0.7 on the embedded model; "
-        "0 for one sample.",
-    },
-    "top_p": {"type": float, "help": "Nucleus sampling."},
-    "max_tokens": {"type": int, "help": "The most tokens in a trace."},
-}
-
-
-def _group(name: str, flags: Flags, build: Callable[..., Any]) -> Callable[[Command], Command]:
-    """A decorator that adds `flags`, and passes on ``name=build(**those given)``."""
+def flag_group(name: str, owner: type, flags: Flags, build: Callable[..., Any] = dict) -> Decorator:
+    """Add `flags` for the fields of `owner`, and give the command ``name=build(**those given)``."""
+    hints = get_type_hints(owner)
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def gathered(**values: Any) -> None:
-            given = {flag: values.pop(flag) for flag in flags}
-            given = {flag: value for flag, value in given.items() if value is not None}
+            given = {field: value for field in flags if (value := values.pop(field)) is not None}
             command(**values, **{name: build(**given)})
 
-        decorated: Command = gathered
-        for flag, details in reversed(list(flags.items())):
-            word = flag.replace("_", "-")
-            spelling = f"--{word}/--no-{word}" if details.get("type") is bool else f"--{word}"
-            decorated = click.option(spelling, **details)(decorated)
-        return decorated
+        return stacked(*(_option(field, hints.get(field), flags[field]) for field in flags))(
+            gathered
+        )
 
     return decorate
+
+
+def _option(field: str, hint: Any, given: str | dict[str, Any]) -> Decorator:
+    """The flag for a field of the type `hint`. It is None unless the user gives it."""
+    kind = get_args(hint)[0] if NoneType in get_args(hint) else hint
+    details: dict[str, Any] = {"spelling": f"--{field.replace('_', '-')}", "default": None}
+    if kind is bool:
+        details["is_flag"] = True
+    elif kind in (int, float):
+        details["type"] = kind
+    elif get_origin(kind) is Literal:
+        details["type"] = click.Choice(get_args(kind))
+    details |= {"help": given} if isinstance(given, str) else given
+    return click.option(details.pop("spelling"), field, **details)
+
+
+def stacked(*decorators: Decorator) -> Decorator:
+    """One decorator that does what these do when they are written above one another."""
+    return lambda command: functools.reduce(
+        lambda inner, add: add(inner), decorators[::-1], command
+    )
+
+
+def _rule(name: str, meaning: str) -> dict[str, Any]:
+    """The flag for an option of `Policy`."""
+    if name in NAMED:
+        return flag("NAME[:ARGS]", f"{meaning}: {', '.join(NAMED[name])}.")
+    if PLAIN[name]["plain"] is bool:
+        return flag(None, f"{meaning}.", spelling=f"--{name}/--no-{name}".replace("_", "-"))
+    return flag(None, f"{meaning}.")
+
+
+ENDPOINT: Flags = {
+    "base_url": flag("URL", "An OpenAI-compatible server. Without this, the embedded model runs."),
+    "model": flag("NAME", "The server's model, or a Hub name or folder."),
+    "api_key_env": flag(
+        "VARIABLE",
+        "The environment variable that holds the server's key. By default OPENAI_API_KEY is sent "
+        "to OpenAI and to the server in OPENAI_BASE_URL only.",
+    ),
+    "api": "The server's format (default chat).",
+    "revision": "The embedded model's branch, tag or commit.",
+    "device": "The embedded model's device, such as cpu or cuda.",
+    "mock": "Use a mock model that makes answers up, for a dry run.",
+}
+_RULES: Flags = {
+    "preset": _rule("preset", "A named set of options"),
+    **{name: _rule(name, option["help"]) for name, option in PLAIN.items()},
+}
+_SAMPLING: Flags = {
+    "temperature": flag(
+        None,
+        "Default: for a vote, a server's own, or 0.7 on the embedded model; 0 for one sample.",
+        type=float,
+    ),
+    "top_p": flag(None, "Nucleus sampling.", type=float),
+    "max_tokens": flag(None, "The most tokens in a trace.", type=int),
+}
+STRATEGY: Flags = {
+    "strategy": flag(None, "Default: vote.", type=click.Choice(list(STRATEGIES))),
+    "extract": _rule("extract", "How answers are read (default final)"),
+    "output": flag(
+        "TYPE",
+        "The answer's type: int, float, bool, str, labels such as billing,account, a scale such as "
+        "1..5, or module:Class.",
+    ),
+    "reason": "With --output, reason first.",
+    "instruction": "Follows the question, in place of the default instruction.",
+    **_RULES,
+    "threshold": "CoSQ: the least score that passes the gate, 0 to 1 (default 0.8; critical 0.7, "
+    "adaptive 0.6, binary 1).",
+    "aggregator": "CoSQ: how scores combine (default minimum; critical mean).",
+    "evidence": "CoSQ: the score from which the answer is shown a claim.",
+    "on_empty": "CoSQ: what to do if no need is listed (default abstain).",
+    "critical_mean": "Adaptive CoSQ: the least mean critical score.",
+    "critical_minimum": "Adaptive CoSQ: the least critical score.",
+    "max_needs": "CoSQ: the most needs to probe (default 20).",
+    "gate_only": "CoSQ: on a pass, answer without the claims.",
+    "run_everything": "CoSQ: finish every probe, to keep all scores.",
+    "plain_replies": "CoSQ: the model writes no reasoning, so a stream may be closed early.",
+    **_SAMPLING,
+}
+
+
+def strategy_fields(**given: Any) -> dict[str, Any]:
+    """The `STRATEGY` flags as fields of a `Strategy`, which holds the sampling settings apart."""
+    sampling = {name: given.pop(name) for name in _SAMPLING if name in given}
+    return given | ({"sampling": sampling} if sampling else {})
+
+
+endpoint_options = flag_group("endpoint", Endpoint, ENDPOINT, Endpoint)
+rules_options = flag_group("rules", Rules, _RULES, lambda **given: msgspec.convert(given, Rules))
+strategy_options = flag_group(
+    "strategy",
+    Strategy,
+    STRATEGY,
+    lambda **given: msgspec.convert(strategy_fields(**given), Strategy),
+)
+sample_options = stacked(
+    click.option(
+        "--extract", metavar="NAME", help="How samples' answers are read. Default: as run does."
+    ),
+    click.option("--questions", metavar="FILE", help="A data set with their gold answers, by id."),
+)
 
 
 def policy_file(command: Command) -> Command:
@@ -150,20 +168,29 @@ def policy_file(command: Command) -> Command:
     return filled
 
 
-def _nested(**given: Any) -> dict[str, Any]:
-    """The flags in the shape of a config file, where the sampling settings have their own table."""
-    sampling = {name: given.pop(name) for name in _SAMPLING if name in given}
-    return given | ({"sampling": sampling} if sampling else {})
-
-
-_WHOLE_STRATEGY: Flags = {**_STRATEGY, **_RULES, **_COSQ, **_SAMPLING}
-
-endpoint_options = _group("endpoint", _ENDPOINT, Endpoint)
-rules_options = _group("rules", _RULES, lambda **given: msgspec.convert(given, Rules))
-strategy_options = _group(
-    "strategy", _WHOLE_STRATEGY, lambda **given: msgspec.convert(_nested(**given), Strategy)
+calibration_option = click.option(
+    "--calibration",
+    metavar="FILE",
+    help="Abstain at the threshold that calibrate saved. With no policy flags, use its policy too.",
 )
 
-# The same flags as plain dicts of those that were given, to lay over a config file.
-endpoint_flags = _group("endpoint", _ENDPOINT, dict)
-strategy_flags = _group("strategy", _WHOLE_STRATEGY, _nested)
+
+def calibrated(path: str, endpoint: Endpoint, strategy: Strategy) -> Strategy:
+    """`strategy` with the file's threshold, or the file's policy if the command gave none.
+
+    Raises:
+        ValueError: The file is for another model or policy.
+    """
+    info = describe(endpoint.open().chat("?"))
+    revision = (info.identity or {}).get("revision")
+    calibration = experiments.Calibration.load(path, model=info.model, revision=revision)
+    speed = {"concurrency": strategy.concurrency, "schedule": strategy.schedule}
+    source = click.get_current_context().get_parameter_source
+    named = ParameterSource.COMMANDLINE in (source("strategy"), source("config"))
+    if not named and strategy == msgspec.convert(speed, Strategy):
+        given = {name: value for name, value in speed.items() if value is not None}
+        strategy = msgspec.structs.replace(calibration.policy, **given)
+    strategy = calibration.strategy(strategy)
+    threshold = f"{calibration.score} at least {calibration.threshold:g}"
+    show(f"Calibrated: {strategy.strategy}, with {threshold}.", err=True)
+    return strategy

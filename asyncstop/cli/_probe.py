@@ -4,11 +4,12 @@ import asyncio
 import dataclasses
 import json
 from collections.abc import Iterator
+from typing import Any
 
 import click
 
 from asyncstop import backends
-from asyncstop.cli._text import printable
+from asyncstop.cli._text import show
 
 
 @click.command()
@@ -17,24 +18,14 @@ from asyncstop.cli._text import printable
 @click.option("--api-key-env", metavar="VARIABLE", help="The variable that holds its key.")
 @click.option("--temperature", type=float, help="Default: the server's own.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def probe(
-    base_url: str, model: str, api_key_env: str | None, temperature: float | None, as_json: bool
-) -> None:
+def probe(temperature: float | None, as_json: bool, **server: Any) -> None:
     """Find out in seconds what a server gives, for a few hundred tokens."""
-    llm = backends.OpenAICompatible(
-        base_url,
-        model=model,
-        api_key_env=api_key_env,
-        retries=1,
-        first_token_timeout=60,
-        idle_timeout=30,
-    )
+    llm = backends.OpenAICompatible(**server, retries=1, first_token_timeout=60, idle_timeout=30)
     report = asyncio.run(backends.probe(llm, temperature=temperature))
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(report)))
     else:
-        for name, finding in _findings(report):
-            click.echo(f"{name:<18}{printable(finding)}")
+        show(*(f"{name:<18}{finding}" for name, finding in _findings(report)))
 
 
 def _findings(report: backends.ProbeReport) -> Iterator[tuple[str, str]]:

@@ -1,36 +1,23 @@
 """``asyncstop evaluate``, ``analyze``, ``table``, ``report`` and ``list``. None calls a model."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, Literal, TypeAlias
 
 import click
 
 from asyncstop import experiments
-from asyncstop.cli._options import Command
-from asyncstop.cli._text import printable
+from asyncstop.cli._options import sample_options, stacked
+from asyncstop.cli._text import show, show_text
 from asyncstop.experiments.tables import Summary, Table
 
 _Pairs: TypeAlias = Sequence[tuple[str, str]]
-_Decorator = Callable[[Command], Command]
 
-
-def _all(*decorators: _Decorator) -> _Decorator:
-    def decorate(command: Command) -> Command:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return decorate
-
-
-_reading = _all(
-    click.option("--extract", metavar="NAME", help="For a pool or a log: how answers are read."),
-    click.option("--questions", metavar="FILE", help="For a log with no gold answers: a data set."),
+_folders = stacked(
+    click.argument("folders", metavar="DIR...", nargs=-1, required=True), sample_options
 )
-_folders = _all(click.argument("folders", metavar="DIR...", nargs=-1, required=True), _reading)
-_formats = _all(
+_formats = stacked(
     click.option("--json", "form", flag_value="json", help="Print every figure as JSON."),
     click.option("--csv", "form", flag_value="csv", help="Print every figure as CSV."),
     click.option("--latex", "form", flag_value="latex", help="Print the tables as LaTeX."),
@@ -39,7 +26,7 @@ _prices = click.option(
     "--prices", type=(float, float), metavar="IN OUT", help="Per million tokens."
 )
 _baseline = click.option("--baseline", metavar="NAME", help="Compare the others with this one.")
-_comparing = _all(
+_comparing = stacked(
     _baseline,
     click.option(
         "--pair", "pairs", nargs=2, multiple=True, help="Compare the first with the second."
@@ -79,7 +66,7 @@ def analyze(
     help="accuracy (the default), answered_accuracy, coverage, wrong_commitment or tokens.",
 )
 @_baseline
-@_reading
+@sample_options
 @_formats
 def table(
     folders: tuple[str, ...], runs: Sequence[tuple[str, str, str]], form: str | None, **options: Any
@@ -99,7 +86,7 @@ def table(
 def report(folders: tuple[str, ...], pairs: _Pairs, all_pairs: bool, **options: Any) -> None:
     """Write Markdown, an HTML page, figures, JSON and CSV."""
     page = experiments.report(*folders, pairs=_read_pairs(pairs, all_pairs), **options)
-    click.echo(printable(f"Wrote {page}, with report.md, figures, JSON and CSV beside it."))
+    show(f"Wrote {page}, with report.md, figures, JSON and CSV beside it.")
 
 
 @click.command("list")
@@ -119,10 +106,10 @@ def list_(folder: str | None, as_json: bool) -> None:
         header = ("Folder", "Started", "Model", "Data", "Conditions", "Finished", "Failed")
         shown.append(Table("Runs", header, list(map(_run_row, runs)), labels=5))
     elif folder is not None:
-        return click.echo(printable(f"There are no runs under {folder}."))
-    click.echo(printable("\n\n".join(each.as_text() for each in shown), keep="\n"))
+        return show(f"There are no runs under {folder}.")
+    show_text("\n\n".join(each.as_text() for each in shown))
     for problem in filter(None, (run.problem for run in runs)):
-        click.echo(printable(problem), err=True)
+        show(problem, err=True)
     return None
 
 
@@ -143,6 +130,6 @@ def _print(summary: Summary[Any], form: str | None) -> None:
     if form in ("json", "csv"):
         click.echo(summary.as_json() if form == "json" else summary.as_csv(), nl=False)
     else:
-        click.echo(printable(summary.as_latex() if form else summary.as_text(), keep="\n"))
+        show_text(summary.as_latex() if form else summary.as_text())
     for caution in summary.cautions:
-        click.echo(printable(caution), err=True)
+        show(caution, err=True)

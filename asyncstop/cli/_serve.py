@@ -14,6 +14,7 @@ import click
 import msgspec
 
 from asyncstop.cli._options import Command, endpoint_options, policy_file, rules_options
+from asyncstop.cli._text import MOCK_WARNING
 from asyncstop.gateway import Gateway, ServedModel
 from asyncstop.gateway.config import Configured, configure, load_config
 from asyncstop.strategies import Endpoint, Rules
@@ -124,7 +125,7 @@ async def _serve(gateway: Gateway, models: Mapping[str, Configured]) -> None:
     async with AsyncExitStack() as stack:
         for model in models.values():
             if model.endpoint.mock:
-                click.echo("MOCK MODEL: these answers are made up.", err=True)
+                click.echo(MOCK_WARNING, err=True)
             elif model.endpoint.base_url is None:
                 click.echo(f"Loading {model.upstream_name} ...", err=True)
             await stack.enter_async_context(model.backend)

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from asyncstop import Controller, Reason, Result, Status, Trace
 from asyncstop.cli import main
-from asyncstop.cli._summary import summary
+from asyncstop.cli._view import summary
 from asyncstop.testing import Scripted
 
 WHOLE = Trace(0, Status.FINISHED, answer="5", tokens=100)

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from asyncstop.cli import main
-from asyncstop.cli._summary import summary
+from asyncstop.cli._view import summary
 from asyncstop.cosq import GroundedCoSQ
 from asyncstop.strategies import STRATEGIES, Strategy
 from asyncstop.testing import MockModel

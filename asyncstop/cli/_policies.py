@@ -1,7 +1,8 @@
-"""``asyncstop replay``."""
+"""``asyncstop replay``, ``tune`` and ``calibrate``: choosing a policy from recorded samples."""
 
 import json
 import shlex
+import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -10,12 +11,12 @@ import click
 import msgspec
 
 from asyncstop import experiments
-from asyncstop.cli._options import rules_options
-from asyncstop.cli._text import printable
-from asyncstop.experiments import Cheapest, Comparison
+from asyncstop.cli._options import policy_file, rules_options, sample_options, strategy_options
+from asyncstop.cli._text import MOCK_WARNING, show, show_text
+from asyncstop.experiments import Cheapest, ScoreName
 from asyncstop.policy import Schedule, files
 from asyncstop.records import as_data
-from asyncstop.strategies import Rules
+from asyncstop.strategies import Rules, Strategy
 
 Settings = dict[str, Any]
 """The rule flags of one policy, by their names in `Rules`."""
@@ -47,8 +48,7 @@ _CANDIDATES = [
     help="Find the cheapest policy that loses at most this much accuracy, such as 0.5.",
 )
 @click.option("--against", metavar="POLICY", help="The baseline, in place of the full vote.")
-@click.option("--extract", metavar="NAME", help="How answers are read. Default: as run does.")
-@click.option("--questions", metavar="FILE", help="A data set that has the gold answers, by id.")
+@sample_options
 @click.option("--repeats", default=5, show_default=True, help="Runs for each question.")
 @click.option("--seed", default=0, show_default=True, help="Chooses the traces of each run.")
 @click.option("--baselines/--no-baselines", default=True, help="Add fixed votes and other rules.")
@@ -88,12 +88,12 @@ def replay(
         for name, each in settings.items()
     }
     rows = experiments.replay(samples, named, max_traces=rules.max_traces, **options)
-    click.echo(json.dumps(as_data(list(rows))) if as_json else printable(str(rows), keep="\n"))
+    show_text(json.dumps(as_data(list(rows))) if as_json else rows)
     lines = list(rows.notes) if as_json else []
     if max_loss is not None:
         lines += _advice(rows.cheapest(max_loss, named), max_loss, settings, rows.budget)
     if lines:
-        click.echo("\n".join(map(printable, ["", *lines])), err=as_json)
+        show("", *lines, err=as_json)
     if plot is not None:
         experiments.plot_replay(rows, plot)
 
@@ -131,7 +131,7 @@ def _advice(
         return [f"None of these policies can be shown to lose at most {max_loss:g} points."]
     settings = {"max_traces": budget} | policies[found.policy]
     flags = (word for k, v in settings.items() for word in (f"--{k.replace('_', '-')}", str(v)))
-    row: Comparison = found.held_out
+    row = found.held_out
     verdict = "within the limit" if found.within else "OVER the limit, so do not rely on it"
     return [
         f"The cheapest policy within {max_loss:g} points, chosen on half of the questions:",
@@ -139,3 +139,87 @@ def _advice(
         f"On the other half it used {row.tokens.value:.1%} of the tokens and lost "
         f"{row.lost:.2f} points, which is {verdict}.",
     ]
+
+
+@click.command()
+@click.argument("samples", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option(
+    "--max-loss",
+    default=0.5,
+    show_default=True,
+    metavar="POINTS",
+    help="The most accuracy to lose, relative to a vote of the whole budget.",
+)
+@click.option(
+    "--max-latency",
+    type=float,
+    metavar="RATIO",
+    help="The most time to take, relative to the whole budget at once, such as 0.8.",
+)
+@click.option(
+    "--max-traces", type=int, help="The whole budget. Default: 40, or fewer if fewer were recorded."
+)
+@sample_options
+@click.option("--seed", default=0, show_default=True, help="Chooses the held-out questions.")
+@click.option(
+    "--out", type=click.Path(dir_okay=False, path_type=Path), help="Write the policy to this file."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def tune(samples: Sequence[Path], out: Path | None, as_json: bool, **options: Any) -> None:
+    """Find the cheapest policy for recorded SAMPLES, with or without gold answers.
+
+    SAMPLES are any that replay reads. It exits with 1 if the policy is over a limit on the
+    held-out questions.
+    """
+    if out is not None and not out.parent.is_dir():
+        raise ValueError(f"cannot write {out}: there is no folder {out.parent}")
+    if out is not None and out.exists() and any(map(out.samefile, samples)):
+        raise ValueError(f"--out {out} would overwrite the samples")
+    found = experiments.tune(samples, **options)
+    if as_json:
+        click.echo(json.dumps(as_data(found) | {"policy": tomllib.loads(found.policy.to_toml())}))
+    else:
+        show_text(found)
+    if out is not None:
+        found.policy.save(out)
+        show(f"Wrote {out}. Use it with --policy, or Policy.load.", err=as_json)
+    if not found.within:
+        click.get_current_context().exit(1)
+
+
+@click.command()
+@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@click.option("--alpha", type=float, required=True, help="The highest error rate, such as 0.1.")
+@click.option("--delta", default=0.1, show_default=True, help="The chance of exceeding ALPHA.")
+@click.option(
+    "--score", type=click.Choice(get_args(ScoreName)), help="Default: the one that suits the run."
+)
+@click.option("--condition", metavar="NAME", help="Which condition, if the run has several.")
+@click.option("--out", metavar="FILE", help="Default: calibration.json in PATH, or beside it.")
+@click.option("--model", metavar="NAME", help="For samples: the model that made them.")
+@click.option("--questions", metavar="FILE", help="For samples: a data set with the gold answers.")
+@policy_file
+@strategy_options
+def calibrate(path: Path, out: str | Path | None, strategy: Strategy, **options: Any) -> None:
+    """Find the threshold that answers most while keeping errors within ALPHA.
+
+    PATH is a finished run on questions with gold answers, or samples that replay can read. For
+    samples, the policy flags say how they were made and how to vote on them. Give the file that
+    this writes to ask or run, as --calibration FILE.
+    """
+    found = experiments.calibrate(
+        path, strategy=None if strategy == Strategy() else strategy, **options
+    )
+    beside = path / "calibration.json" if path.is_dir() else Path(f"{path}.calibration.json")
+    found.save(out := out or beside)
+    name = "the CoSQ score" if found.score == "cosq" else found.score
+    show(
+        f"Threshold: answer when {name} is at least {found.threshold:g}.",
+        f"With probability {1 - found.delta:g}, at most {100 * found.alpha:g}% will be wrong.",
+        f"Coverage: {'at least ' * bool(found.bounded)}{found.coverage:.1%} of {found.questions:,} "
+        f"questions; {found.errors:,} of the {found.answered:,} tested answers there are wrong.",
+        *found.advice(),
+        f"Saved {out}.",
+    )
+    if found.model == "mock":
+        show(MOCK_WARNING, err=True)
