@@ -48,10 +48,17 @@ class CoSQ(Run):
         plain_replies: Declares that the model writes no reasoning before its reply, so a stream
             may be closed once it has given what was asked for. Otherwise it stays open until a
             ``</think>`` tag, since earlier text may be reasoning.
-        prompts: Your own templates, by stage: ``needs``, ``probe``, ``answer`` and ``check``. Each
-            has ``{question}``; a probe also ``{need}``, the answer ``{facts}``, and the check
-            ``{facts}`` and ``{answer}``. ``{options}`` and the answer's ``{instruction}`` are
-            optional.
+        prompts: Your own templates, by stage. Each has ``{question}``, which the options follow
+            unless you place ``{options}``. ``{{word}}`` is a word in braces. The model's needs and
+            claims are quoted, with labels and chat-template tokens broken up.
+
+            - ``needs`` asks for one need a line; for Critical, tagged ``[critical]`` or
+              ``[supporting]``.
+            - ``probe`` has ``{need}``, and asks for lines labelled ``Claim:`` and ``Confidence:``;
+              for Adaptive also ``Role:``.
+            - ``answer`` has ``{facts}`` unless there are none, and may have ``{instruction}``. It
+              asks for a marked answer, or "I don't know".
+            - ``check`` has ``{facts}`` and ``{answer}``, and asks for CONSISTENT or CONTRADICTORY.
         voting: `Controller`'s keyword arguments, to vote on the final answer; ``{}`` takes its
             defaults. Declining counts as a candidate.
         extract: Reads the final answer. By default `FinalAnswer`, or `Choice` with `options`.

@@ -243,6 +243,9 @@ def test_cosq_is_calibrated_for_its_own_prompts(tmp_path):
         found.strategy(Strategy(strategy="grounded-cosq", threshold=0))
     with pytest.raises(ValueError, match="plain_replies was False and here is True"):
         found.gate(GroundedCoSQ, prompts=own, plain_replies=True)
+    older = msgspec.structs.replace(found, version=2)
+    assert older.gate(GroundedCoSQ, prompts=own, plain_replies=True) == 0.601
+    assert older.strategy(msgspec.structs.replace(strategy, plain_replies=True)).plain_replies
 
 
 @pytest.mark.parametrize(

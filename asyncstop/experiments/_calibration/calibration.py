@@ -40,6 +40,8 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     That holds for `model` under `policy`, on questions drawn like those of `data`.
 
     Attributes:
+        version: Version 1 means ``AdaptiveConsistency()`` if it names no stop rule: give that to
+            `abstain` and to your `Controller`. Version 2 means ``Abstain(strict=False)``.
         score: What is compared with `threshold`; an answer that reaches it is given.
         revision: The model's commit, if it is the embedded one.
         policy: The strategy of the run that it was made from, with its defaults written out.
@@ -115,7 +117,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
             given = resolved(given, {"stop": self.policy.stop})
         if not settings_of(self.policy)["abstain"].strict:
             given = resolved(given, {"strict": False})
-        if (here := settings_of(given)) != settings_of(calibrated):
+        if (here := self._as_stored(settings_of(given))) != settings_of(calibrated):
             _require_same("policy", settings_of(self.policy), here)
         return self._with_threshold(given)
 
@@ -149,7 +151,12 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     def _require(self, here: dict[str, Any], *, but: str) -> None:
         made = settings_of(self.policy)
         del here[but]
-        _require_same("policy", {name: made.get(name) for name in here}, here)
+        _require_same("policy", {name: made.get(name) for name in here}, self._as_stored(here))
+
+    def _as_stored(self, here: dict[str, Any]) -> dict[str, Any]:
+        """Files before version 3 do not record `plain_replies`, so they take either value."""
+        unrecorded = self.version < 3 and "plain_replies" in here
+        return here | {"plain_replies": False} if unrecorded else here
 
     def _abstain(self) -> Abstain:
         before: Abstain = settings_of(self.policy)["abstain"]
