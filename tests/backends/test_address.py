@@ -7,7 +7,7 @@ import pytest
 from yarl import URL
 
 from asyncstop.backends import OpenAIClient, OpenAICompatible
-from asyncstop.backends._transport.address import key_for
+from asyncstop.backends._transport.http import key_for
 from asyncstop.errors import SetupError
 from asyncstop.strategies import Endpoint
 from asyncstop.testing import LoopbackServer

@@ -8,7 +8,7 @@ import pytest
 
 from asyncstop import Controller
 from asyncstop.backends import OpenAICompatible
-from asyncstop.backends._transport import batching, http
+from asyncstop.backends._transport import connections, http
 from asyncstop.sources import TraceRequest
 from asyncstop.testing import LoopbackServer, Reply, run_virtual
 from tests.gateway.support import stack
@@ -19,11 +19,18 @@ WORDS = [f"{number} " for number in range(30)]
 @pytest.fixture
 def held(monkeypatch):
     """The sockets that were held, on a backend that pauses any two streams from the start."""
-    monkeypatch.setattr(batching, "_MANY_STREAMS", 1)
-    monkeypatch.setattr(batching, "_MANY_COSTLY_STREAMS", 1)
+    monkeypatch.setattr(connections, "_MANY_STREAMS", 1)
+    monkeypatch.setattr(connections, "_MANY_COSTLY_STREAMS", 1)
     monkeypatch.setattr(http, "ticks_to_pause", lambda seconds, size: 1)
-    sockets, pause = set(), batching.Pauses.pause
-    monkeypatch.setattr(batching.Pauses, "pause", lambda p, t, n: sockets.add(t) or pause(p, t, n))
+    sockets, pause = set(), connections.Pauses.pause
+
+    def watched(pauses, response, ticks):
+        socket = response.connection and response.connection.transport
+        if seconds := pause(pauses, response, ticks):
+            sockets.add(socket)
+        return seconds
+
+    monkeypatch.setattr(connections.Pauses, "pause", watched)
     return sockets
 
 
@@ -41,7 +48,7 @@ async def test_no_token_is_lost(held, fault, status):
 
 async def test_a_held_stream_is_closed_at_once(held, monkeypatch):
     """The server sees it without waiting for the pause to end."""
-    monkeypatch.setattr(batching, "TICK", 3600)
+    monkeypatch.setattr(connections, "TICK", 3600)
     async with LoopbackServer(Reply("a", hold=True)) as server:
         source = OpenAICompatible(server.url, model="m").chat("x")
         async with Controller(source, max_traces=4, schedule="eager"):
@@ -74,14 +81,15 @@ def test_an_older_stream_waits_longer():
     """By a tenth of its age, and no more than 0.3 s."""
 
     async def main():
-        loop, pauses, waited = asyncio.get_running_loop(), batching.Pauses(), {}
+        loop, pauses, waited = asyncio.get_running_loop(), connections.Pauses(), {}
         start = loop.time()
         for age in (60, 0.7, 2.7):
             transport = Mock(is_closing=lambda: False)
             transport.resume_reading = lambda age=age: waited.update({age: loop.time() - start})
-            pauses.pause(transport, batching.ticks_to_pause(age, 100))
+            response = Mock(connection=Mock(transport=transport))
+            pauses.pause(response, connections.ticks_to_pause(age, 100))
         await asyncio.sleep(1)
         return waited
 
     assert run_virtual(main()) == pytest.approx({0.7: 0.05, 2.7: 0.25, 60: 0.3})
-    assert batching.ticks_to_pause(0.4, 100) == batching.ticks_to_pause(60, 2**16) == 0
+    assert connections.ticks_to_pause(0.4, 100) == connections.ticks_to_pause(60, 2**16) == 0

@@ -2,35 +2,20 @@
 
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
 from dataclasses import replace
-from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
-
-import anyio
-import msgspec
 
 from asyncstop._typed import VotingMethods
 from asyncstop._wire.api import Api, Json
 from asyncstop._wire.chat_client import CHAT, COMPLETIONS
-from asyncstop._wire.decoder import WireDecoder, token_texts
-from asyncstop._wire.faults import header_secrets
+from asyncstop._wire.decoder import WireDecoder
 from asyncstop._wire.responses_client import RESPONSES
 from asyncstop.backends._flow.limits import Limits
 from asyncstop.backends._flow.retry import check_options, govern
-from asyncstop.backends._transport.address import route_of
 from asyncstop.backends._transport.negotiation import Negotiation
-from asyncstop.backends._transport.providers import provider_at
-from asyncstop.backends._transport.requests import (
-    HttpCall,
-    Template,
-    check_names,
-    clean_settings,
-    describe_request,
-    split_fields,
-)
-from asyncstop.backends._transport.server import Server
+from asyncstop.backends._transport.requests import HttpCall, Template, describe_request, route_of
+from asyncstop.backends._transport.server import Server, provider_at
 from asyncstop.errors import AsyncstopError, TransientError, Unreachable
 from asyncstop.sources import Chunk, DescribedSource, Messages, Profile, TraceRequest, as_messages
 
@@ -112,59 +97,18 @@ class Backend(VotingMethods):
         return self._source(api, as_messages(messages, system), settings)
 
     def _source(self, api: Api, prompt: Any, settings: Json) -> DescribedSource:
-        headers = {k.lower(): v for k, v in (settings.pop("extra_headers", None) or {}).items()}
-        extra = settings.pop("extra_body", None) or {}
-        check_names({name: value for name, value in settings.items() if value is not None})
-        given = settings | extra
-        settings = clean_settings(given)
-        try:  # Also a deep copy: the caller may go on to change its messages.
-            body = {"model": self.model} | api.prompt_fields(prompt) | settings
-            body = msgspec.json.decode(msgspec.json.encode(body))
-        except TypeError as error:
-            raise TypeError(f"Messages and settings must be JSON data: {error}") from None
-        info = describe_request(f"{self._endpoint}/{api.path}", body)
-        route = {**self._route, **route_of((), headers)}
+        fields = {"model": self.model} | api.prompt_fields(prompt)
+        template = Template(api, fields, settings, self._secrets)
+        info = describe_request(f"{self._endpoint}/{api.path}", template.body)
+        route = {**self._route, **route_of((), template.headers)}
         identity = {**(info.identity or {}), **({"route": route} if route else {})}
         info = replace(info, identity=identity, profile=self._server.profile(api))
-        secrets = [*self._secrets, *header_secrets(headers)]
-        template = Template(api, *split_fields(api, body, given), headers, secrets, info)
-        source = DescribedSource(partial(self._trace, template), info)
-        return govern(source, self.limits, self._retries, self._server.read_queue)
 
-    async def _trace(self, template: Template, request: TraceRequest) -> AsyncGenerator[Chunk]:
-        negotiation = Negotiation(self._server, template, request)
-        while True:
-            call, decoder = negotiation.attempt()
-            first = None
-            try:
-                async with aclosing(self._stream(call, decoder)) as stream:
-                    if (resend_after := negotiation.resend_after()) is None:
-                        first = await anext(stream, None)
-                    else:
-                        with anyio.move_on_after(resend_after) as waiting:
-                            first = await anext(stream, None)
-                        if waiting.cancelled_caught:
-                            continue
-                    rest = decoder.close() if first is None else []
-                    if await negotiation.must_resend(call, decoder):
-                        continue
-                    negotiation.accepted()
-                    if first is not None:
-                        yield first
-                    async for chunk in stream:
-                        yield chunk
-                break
-            except AsyncstopError as error:
-                if first is not None:
-                    raise
-                await negotiation.amend(error)
-        for chunk in rest + decoder.close():
-            yield chunk
-        await negotiation.ended(decoder)
-        if decoder.events:
-            yield Chunk(tokens=0, payload=token_texts(decoder.events))
-        for chunk in decoder.end():
-            yield chunk
+        def trace(request: TraceRequest) -> AsyncGenerator[Chunk]:
+            return Negotiation(self._server, template, info, request).stream(self._stream)
+
+        source = DescribedSource(trace, info)
+        return govern(source, self.limits, self._retries, self._server.read_queue)
 
 
 class OpenAIBackend(Backend):

@@ -1,8 +1,9 @@
 """Users' own clients as backends. Each keeps its client's authentication, proxy and timeouts."""
 
 import importlib
+from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Self, final
 from urllib.parse import parse_qsl
 
@@ -14,14 +15,13 @@ from asyncstop._wire.faults import header_secrets, quote, sdk_error
 from asyncstop._wire.messages_client import MESSAGES
 from asyncstop.backends._flow.limits import Limits
 from asyncstop.backends._flow.retry import RETRIES
-from asyncstop.backends._transport.address import route_of
 from asyncstop.backends._transport.backend import (
     EOF_TIMEOUT,
     USAGE_TIMEOUT,
     Backend,
     OpenAIBackend,
 )
-from asyncstop.backends._transport.requests import HttpCall
+from asyncstop.backends._transport.requests import HttpCall, route_of
 from asyncstop.errors import SetupError, TraceError
 from asyncstop.sources import Chunk
 
@@ -83,20 +83,43 @@ class _SdkWrapper(_Wrapper):
     async def __aexit__(self, *exception: object) -> None:
         await close(self._client)
 
-    @asynccontextmanager
-    async def _post(self, call: HttpCall, **how: Any) -> AsyncIterator[Any]:
+    @abstractmethod
+    async def _open(self, call: HttpCall) -> tuple[Any, AsyncIterator[Any]]:
+        """Send `call`, and give the SDK's stream and an iterator of its bytes or events."""
+
+    async def _post(self, call: HttpCall, **how: Any) -> Any:
         # A kept connection belongs to this event loop, and the next run may be on another.
         headers = call.headers if self._in_block else call.headers | {"Connection": "close"}
         # We retry, so that `Limits` sees each 429. A redirect would take the key along.
         options = {"headers": headers, "max_retries": 0, "follow_redirects": False}
         path = f"{self._version}/{call.path}"
-        stream = await self._send(
-            self._client.post(path, body=call.body(), options=options, stream=True, **how)
-        )
+        sending = self._client.post(path, body=call.body(), options=options, stream=True, **how)
+        return await self._send(sending)
+
+    async def _stream(self, call: HttpCall, decoder: WireDecoder[Any]) -> AsyncGenerator[Chunk]:
+        stream, pieces = await self._open(call)
         try:
-            yield stream
+            with self._reading(decoder):
+                while (piece := await _read(pieces, decoder)) is not None:
+                    feed = decoder.feed if isinstance(piece, bytes) else decoder.feed_event
+                    for chunk in feed(piece):
+                        yield chunk
         finally:
-            await close(stream)
+            # Draining it ends the SDK's nested generators now, and not in garbage collection.
+            with anyio.move_on_after(CLOSE_TIMEOUT, shield=True), suppress(Exception):
+                await close(stream)
+                async for _ in pieces:
+                    pass
+
+
+async def _read(pieces: AsyncIterator[Any], decoder: WireDecoder[Any]) -> Any:
+    """The next piece of a response, or None. Once its reply has ended, wait only briefly."""
+    if not decoder.done and not decoder.finished:
+        return await anext(pieces, None)
+    with anyio.move_on_after(EOF_TIMEOUT if decoder.done else USAGE_TIMEOUT):
+        piece = await anext(pieces, None)
+        return None if decoder.done else piece
+    return None
 
 
 @final
@@ -114,38 +137,14 @@ class OpenAIClient(_SdkWrapper, OpenAIBackend):
         retries: As for `OpenAICompatible`.
     """
 
-    async def _stream(self, call: HttpCall, decoder: WireDecoder[Any]) -> AsyncGenerator[Chunk]:
+    async def _open(self, call: HttpCall) -> tuple[Any, AsyncIterator[Any]]:
         import openai
 
         # The header is what the SDK's `with_streaming_response` sets, to leave the bytes unread.
         call.headers["X-Stainless-Raw-Response"] = "stream"
-        async with self._post(call, cast_to=openai.AsyncAPIResponse[object]) as raw:
-            call.response_headers = raw.headers
-            reads = raw.iter_bytes()
-            try:
-                with self._reading(decoder):
-                    while data := await _read(reads, decoder):
-                        for chunk in decoder.feed(data):
-                            yield chunk
-            finally:
-                await _unwind(raw, reads)
-
-
-async def _read(reads: AsyncIterator[bytes], decoder: WireDecoder[Any]) -> bytes:
-    if not decoder.done and not decoder.finished:
-        return await anext(reads, b"")
-    with anyio.move_on_after(EOF_TIMEOUT if decoder.done else USAGE_TIMEOUT):
-        data = await anext(reads, b"")
-        return b"" if decoder.done else data
-    return b""
-
-
-async def _unwind(stream: Any, reads: AsyncIterator[Any]) -> None:
-    """Close and drain an SDK's stream, so that its nested generators end now and not in GC."""
-    with anyio.move_on_after(CLOSE_TIMEOUT, shield=True), suppress(Exception):
-        await close(stream)
-        async for _ in reads:
-            pass
+        raw = await self._post(call, cast_to=openai.AsyncAPIResponse[object])
+        call.response_headers = raw.headers
+        return raw, raw.iter_bytes()
 
 
 @final
@@ -160,23 +159,12 @@ class AnthropicClient(_SdkWrapper):
     _version = "/v1"
     _chat_api = MESSAGES
 
-    async def _stream(self, call: HttpCall, decoder: WireDecoder[Any]) -> AsyncGenerator[Chunk]:
+    async def _open(self, call: HttpCall) -> tuple[Any, AsyncIterator[Any]]:
         # The SDK cuts the stream into events, since on Bedrock they are not server-sent events.
         stream_cls = importlib.import_module("anthropic").AsyncStream[object]
-        async with self._post(call, cast_to=object, stream_cls=stream_cls) as events:
-            call.response_headers = events.response.headers
-            try:
-                with self._reading(decoder):
-                    async for event in events:
-                        for chunk in decoder.feed_event(event):
-                            yield chunk
-                        if decoder.done or decoder.finished:
-                            break
-                    with anyio.move_on_after(EOF_TIMEOUT):
-                        async for _ in events:
-                            pass
-            finally:
-                await _unwind(events, events)
+        events = await self._post(call, cast_to=object, stream_cls=stream_cls)
+        call.response_headers = events.response.headers
+        return events, events
 
 
 # Passed to the constructor, these would be hidden from the cache and the check for greedy sampling.

@@ -1,20 +1,18 @@
-"""aiohttp's side of `OpenAICompatible`: its sessions, timeouts, request bodies and proxy."""
+"""aiohttp's side of `OpenAICompatible`: its sessions, its timeouts, and pausing busy sockets."""
 
 import asyncio
 import math
-import urllib.request
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import anyio
 from aiohttp.abc import AbstractStreamWriter
-from yarl import URL
 
-from asyncstop.backends._transport.batching import Pauses
 from asyncstop.errors import TraceError
+from asyncstop.sources import TraceRequest
 
 _SLICE = 2**16
 
@@ -25,6 +23,30 @@ llama-server offers keep-alive, then closes after every stream. Under a concurre
 starts just as another trace ends, so it would get another closing connection from the pool.
 """
 
+_TIMEOUT_STEPS = 20
+
+TICK = 0.05
+"""The seconds between two moments at which paused streams resume."""
+
+_MOST_TICKS = 6
+
+_MANY_STREAMS = 48
+"""With no more streams open than this, as in one vote, each token is read as it comes."""
+
+_MANY_COSTLY_STREAMS = 16
+"""The same for a gateway's runs, which share one core, and for traces with logprobs."""
+
+_BACKLOG = 2**15
+"""A read of this many bytes shows that we are behind, and should read on."""
+
+
+class Timeouts(NamedTuple):
+    """`OpenAICompatible`'s timeouts, in seconds."""
+
+    connect: float
+    first_token: float
+    idle: float
+
 
 class Pool:
     """The connections of one backend on one event loop.
@@ -32,21 +54,21 @@ class Pool:
     Attributes:
         fresh: A session that opens a new connection for each request.
         users: How many blocks and requests are using the pool.
+        progress: When streams last gave a token, by the period in which they were sent.
     """
 
-    def __init__(
-        self, headers: Mapping[str, str], connect_timeout: float, activity: "Activity"
-    ) -> None:
+    def __init__(self, headers: Mapping[str, str], timeouts: Timeouts) -> None:
         def session(**reuse: Any) -> aiohttp.ClientSession:
             return aiohttp.ClientSession(
-                connector=_Connector(connect_timeout, **reuse),
+                connector=_Connector(timeouts.connect, **reuse),
                 timeout=aiohttp.ClientTimeout(total=None),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 headers=headers,
                 read_bufsize=_SLICE,  # A quarter of the default, and no slower.
             )
 
-        self.activity = activity
+        self.timeouts = timeouts
+        self.progress: dict[float, float] = {}
         self.pauses = Pauses()
         self.users = 0
         self.fresh = session(force_close=True)
@@ -109,16 +131,6 @@ async def read_up_to(response: aiohttp.ClientResponse, size: int) -> bytes:
     return bytes(body)
 
 
-def proxy_for(url: URL) -> str | None:
-    """The environment's proxy. aiohttp's `trust_env` would look it up again for every request."""
-    if url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host or ""):
-        return None
-    return urllib.request.getproxies().get(url.scheme)
-
-
-_TICKS = 20
-
-
 @asynccontextmanager
 async def _io_timeout(seconds: float) -> AsyncIterator[None]:
     """Like `asyncio.timeout`, but time in which the event loop is blocked hardly counts.
@@ -131,67 +143,51 @@ async def _io_timeout(seconds: float) -> AsyncIterator[None]:
     def tick(left: int) -> None:
         nonlocal timer
         if left:
-            timer = loop.call_later(seconds / _TICKS, tick, left - 1)
+            timer = loop.call_later(seconds / _TIMEOUT_STEPS, tick, left - 1)
         else:
             scope.reschedule(0)
 
     async with asyncio.timeout(None) as scope:
-        timer = loop.call_later(seconds / _TICKS, tick, _TICKS - 1)
+        timer = loop.call_later(seconds / _TIMEOUT_STEPS, tick, _TIMEOUT_STEPS - 1)
         try:
             yield
         finally:
             timer.cancel()
 
 
-class Activity:
-    """When a backend's streams last gave a token, grouped by when they were sent.
-
-    A server with few slots queues requests, so a trace's first-token timeout restarts whenever a
-    stream that may be ahead of it makes progress. Streams sent much later do not count: if they are
-    being served and this trace is not, its request has been lost.
-    """
-
-    def __init__(self, first_token: float, idle: float) -> None:
-        self.first_token = first_token
-        self.idle = idle
-        self.latest: dict[float, float] = {}
-
-    def ahead_of(self, group: float) -> float:
-        return max((at for each, at in self.latest.items() if each <= group + 1), default=-math.inf)
-
-    def forget(self, now: float) -> None:
-        for group in [each for each, at in self.latest.items() if at < now - self.first_token]:
-            del self.latest[group]
-
-
 class Watch:
     """One request's timeout. It checks the time of the last token only when its timer fires.
+
+    A server with few slots queues requests, so the first-token timeout restarts whenever a stream
+    that may be ahead of this one makes progress. Streams sent much later do not count: if they are
+    being served and this one is not, its request has been lost.
 
     Attributes:
         interrupt: Called with the error when time is up.
         since: When we began to wait for the server; infinite while our reader is the one behind.
     """
 
-    def __init__(self, activity: Activity, interrupt: Callable[[TraceError], object]) -> None:
+    def __init__(self, pool: Pool, interrupt: Callable[[TraceError], object]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._activity = activity
-        self._limit = activity.first_token
+        self._progress, self._idle = pool.progress, pool.timeouts.idle
+        self._limit = pool.timeouts.first_token
         self._started = False
         self._first_token_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._due = math.inf
         self.interrupt = interrupt
         self.since = monotonic()
-        self._group = self.since // activity.first_token
-        activity.forget(self.since)
+        self._period = self.since // self._limit
+        for period in [p for p, at in self._progress.items() if at < self.since - self._limit]:
+            del self._progress[period]
         # With an early first check, a quick request never has to reschedule its timer.
         self._arm(self.since + min(self._limit, 1.0))
 
     def tokens_arrived(self) -> float:
         """Start the wait for the next token, and give the seconds since the first."""
-        self.since = self._activity.latest[self._group] = monotonic()
+        self.since = self._progress[self._period] = monotonic()
         if not self._started:
-            self.allow(self._activity.idle)
+            self.allow(self._idle)
             self._first_token_at = self.since
         return self.since - self._first_token_at
 
@@ -215,10 +211,59 @@ class Watch:
         now = monotonic()
         since = min(now, self.since)
         if not self._started:
-            since = max(since, self._activity.ahead_of(self._group))
+            since = max([since, *(at for p, at in self._progress.items() if p <= self._period + 1)])
         if since + self._limit > now:
             self._arm(since + self._limit)
         elif self._started:
             self.interrupt(TraceError(f"The stream stalled for idle_timeout={self._limit:g} s"))
         else:
             self.interrupt(TraceError(f"No token came in first_token_timeout={self._limit:g} s"))
+
+
+class Pauses:
+    """Pauses sockets, and resumes them together with one timer.
+
+    Waking up for a token costs several times as much CPU as decoding it. So while a backend has
+    many streams, a long one's socket is paused after a read, and the next read gets all the tokens
+    that came meanwhile. A pause is at most a tenth of the stream's age, and never over 0.3 s.
+    """
+
+    def __init__(self) -> None:
+        self._due: list[list[asyncio.Transport]] = [[] for _ in range(_MOST_TICKS)]
+        self._is_ticking = False
+
+    def pause(self, response: aiohttp.ClientResponse, ticks: int) -> float:
+        """Stop reading `response`, and give the most seconds until it resumes."""
+        # Once the body is complete, its connection may be another request's.
+        if not (response.connection and (transport := response.connection.transport)):
+            return 0.0
+        transport.pause_reading()
+        self._due[ticks - 1].append(transport)
+        if not self._is_ticking:
+            self._schedule()
+        return ticks * TICK
+
+    def _schedule(self) -> None:
+        self._is_ticking = any(self._due)
+        if self._is_ticking:
+            asyncio.get_running_loop().call_later(TICK, self._tick)
+
+    def _tick(self) -> None:
+        self._due.append([])
+        for transport in self._due.pop(0):
+            if not transport.is_closing():
+                transport.resume_reading()
+        self._schedule()
+
+
+def pause_above(request: TraceRequest) -> float:
+    """The number of open streams above which this one may be paused."""
+    if request.run_order and (request.takes_turns or request.top_logprobs):
+        return _MANY_COSTLY_STREAMS
+    # A person may be watching a stream that is read outside a run, or a run's only trace.
+    return _MANY_STREAMS if request.run_order and request.index else math.inf
+
+
+def ticks_to_pause(seconds: float, size: int) -> int:
+    """How long to pause a stream that has run for `seconds`, after a read of `size` bytes."""
+    return min(int(seconds / 10 / TICK), _MOST_TICKS) if size < _BACKLOG else 0

@@ -7,7 +7,7 @@ import math
 import re
 import threading
 from collections.abc import AsyncGenerator, Callable, Collection, Generator
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
 from typing import Any, Self
 
@@ -26,6 +26,7 @@ from asyncstop.errors import SetupError
 from asyncstop.sources import Chunk, DescribedSource, Profile, SourceInfo, TraceRequest
 
 _LOOP_CALLS = {"create_task", "ensure_future", "gather", "run_in_executor"}
+_END = object()
 
 
 def as_source(
@@ -61,8 +62,8 @@ def as_source(
     if not callable(function):
         raise TypeError(f"as_source needs a function to call for each trace, not {function!r}")
     check_options(limits, retries)
-    caller = _Function(function)
-    source = DescribedSource(partial(_trace, caller, tools), info or SourceInfo())
+    caller = _Function(function, tools)
+    source = DescribedSource(caller.trace, info or SourceInfo())
     source = govern(source, limits or Limits(), retries)
     caller.profile = source.info.profile or caller.profile
     return source
@@ -71,90 +72,66 @@ def as_source(
 class _Function:
     """Calls a user's function: on the event loop if it is async, and otherwise in a thread."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], tools: bool) -> None:
         self.profile = Profile()
-        self._function = function
+        self._function, self._tools = function, tools
         self._is_async = inspect.iscoroutinefunction(function)
         self._is_async |= inspect.isasyncgenfunction(inspect.unwrap(function))
         if getattr(function, "__name__", "") == "<lambda>":  # It cannot be declared async.
             self._is_async |= bool(_LOOP_CALLS & set(inspect.unwrap(function).__code__.co_names))
-        try:
+        self._takes_request = True
+        with suppress(TypeError):
             inspect.signature(function).bind()
-        except TypeError:
-            self._takes_request = True
-        else:
             self._takes_request = False
 
-    async def call(self, request: TraceRequest, stack: AsyncExitStack) -> Any:
+    async def trace(self, request: TraceRequest) -> AsyncGenerator[Chunk | str]:
+        """Call the function, and turn what it gives into chunks."""
+        decoder, has_output = None, False
+        stack = AsyncExitStack()
+        try:
+            async for piece in await _pieces(await self._call(request, stack), stack):
+                if _is_plain_list(piece):
+                    piece = json.dumps(piece, ensure_ascii=False)
+                if isinstance(piece, str | Chunk):
+                    has_output = True
+                    yield piece
+                elif piece is not None:  # A message's content is None when the model refuses.
+                    piece = getattr(piece, "chunk", piece)  # OpenAI's stream helper wraps events.
+                    is_model = hasattr(piece, "model_dump")
+                    event = piece.model_dump(warnings=False) if is_model else piece
+                    decoder = decoder or _decoder_for(event, piece)(tools=self._tools, n=request.n)
+                    for chunk in decoder.feed_event(event):
+                        has_output = True
+                        yield chunk
+                    if decoder.done:
+                        break
+        except Exception as error:
+            if translated := sdk_error(error, has_output=has_output):
+                raise translated from None
+            raise
+        finally:
+            await stack.aclose()
+        for chunk in decoder.end() if decoder else ():
+            yield chunk
+
+    async def _call(self, request: TraceRequest, stack: AsyncExitStack) -> Any:
         """What the function returns, with a blocking reply as an async iterator."""
         call = partial(self._function, request) if self._takes_request else self._function
+        blocking = None
         if self._is_async:
             reply = call()
         else:
             # Only its return value shows whether a function is async, so first calls use a thread.
             blocking = _BlockingCall(call)
             stack.push_async_callback(blocking.aclose)
-            reply = await _started(blocking)
-            self._is_async = _is_async(reply)
-            if not self._is_async:
-                self._note(reply)
-                return blocking
+            reply = await anext(blocking)
+            if _is_async(reply):
+                self._is_async, blocking = True, None
         reply = await reply if inspect.isawaitable(reply) else reply
-        self._note(reply)
-        return reply
-
-    def _note(self, reply: Any) -> None:
-        """Mark a non-streaming function as billed in full, since its request cannot be stopped."""
+        # A request that does not stream cannot be stopped.
         is_opened = hasattr(type(reply), "__enter__") or hasattr(type(reply), "__aenter__")
         self.profile.bills_in_full |= not (_is_stream(reply) or is_opened)
-
-
-async def _started(blocking: "_BlockingCall") -> Any:
-    try:
-        return await blocking.start()
-    except RuntimeError as error:
-        if re.search("no (running|current) event loop", str(error)):
-            raise SetupError(
-                "A plain function runs in a thread, which has no event loop. Define it with "
-                "`async def`, or use asyncio.run inside it."
-            ) from error
-        raise
-
-
-async def _trace(
-    function: _Function, tools: bool, request: TraceRequest
-) -> AsyncGenerator[Chunk | str]:
-    decoder, has_output = None, False
-    stack = AsyncExitStack()
-    try:
-        async for piece in await _pieces(await function.call(request, stack), stack):
-            has_output |= isinstance(piece, str | Chunk)
-            if isinstance(piece, str | Chunk):
-                yield piece
-                continue
-            if isinstance(piece, list | tuple) and all(
-                isinstance(i, str | int | float) for i in piece
-            ):
-                yield json.dumps(piece, ensure_ascii=False)
-                continue
-            if piece is None:  # As a message's content is when the model refuses.
-                continue
-            piece = getattr(piece, "chunk", piece)  # OpenAI's stream helper wraps its events.
-            event = piece.model_dump(warnings=False) if hasattr(piece, "model_dump") else piece
-            decoder = decoder or _decoder_for(event, piece)(tools=tools, n=request.n)
-            for chunk in decoder.feed_event(event):
-                has_output = True
-                yield chunk
-            if decoder.done:
-                break
-    except Exception as error:
-        if translated := sdk_error(error, has_output=has_output):
-            raise translated from None
-        raise
-    finally:
-        await stack.aclose()
-    for chunk in decoder.end() if decoder else ():
-        yield chunk
+        return blocking or reply
 
 
 async def _pieces(reply: Any, stack: AsyncExitStack) -> Any:
@@ -193,7 +170,8 @@ def _decoder_for(event: Any, piece: Any) -> type[WireDecoder[Any]]:
     )
 
 
-_END = object()
+def _is_plain_list(piece: Any) -> bool:
+    return isinstance(piece, list | tuple) and all(isinstance(i, str | int | float) for i in piece)
 
 
 def _is_async(reply: Any) -> bool:
@@ -208,7 +186,7 @@ def _is_stream(reply: Any) -> bool:
 
 
 class _BlockingCall:
-    """An async iterator of the pieces of a blocking call's reply. Call `start` first."""
+    """An async iterator that gives what a blocking call returns, and then each of its pieces."""
 
     def __init__(self, call: Callable[[], Any]) -> None:
         self._steps = _steps(call)
@@ -216,10 +194,6 @@ class _BlockingCall:
         self._running = threading.Lock()
         # A separate limiter: anyio's shared one would run only 40 traces at a time.
         self._limiter = anyio.CapacityLimiter(math.inf)
-
-    async def start(self) -> Any:
-        """Make the call, and give what it returned."""
-        return await anext(self)
 
     def __aiter__(self) -> Self:
         return self
@@ -249,7 +223,15 @@ class _BlockingCall:
 def _steps(call: Callable[[], Any]) -> Generator[Any]:
     """What `call` returns, and then each of its pieces."""
     with ExitStack() as stack:
-        reply = call()
+        try:
+            reply = call()
+        except RuntimeError as error:
+            if re.search("no (running|current) event loop", str(error)):
+                raise SetupError(
+                    "A plain function runs in a thread, which has no event loop. Define it with "
+                    "`async def`, or use asyncio.run inside it."
+                ) from error
+            raise
         if inspect.iscoroutine(reply) or (not _is_async(reply) and hasattr(reply, "close")):
             stack.callback(reply.close)
         yield reply

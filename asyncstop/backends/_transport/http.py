@@ -1,16 +1,19 @@
-"""`OpenAICompatible`: the fast transport, on aiohttp."""
+"""`OpenAICompatible`: the fast transport, on aiohttp, with its address, key and proxy."""
 
 import asyncio
+import base64
 import errno
 import math
+import os
 import re
+import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self, final
 
 import aiohttp
+from yarl import URL
 
 from asyncstop._checks import one_of
 from asyncstop._wire.api import ApiName
@@ -21,30 +24,34 @@ from asyncstop._wire.messages_client import MESSAGES
 from asyncstop._wire.responses_client import RESPONSES
 from asyncstop.backends._flow.limits import Limits, positive
 from asyncstop.backends._flow.retry import RETRIES, govern
-from asyncstop.backends._transport.address import (
-    NO_KEY_SENT,
-    headers_for,
-    key_for,
-    parse_url,
-    route_of,
-)
 from asyncstop.backends._transport.backend import EOF_TIMEOUT, USAGE_TIMEOUT, OpenAIBackend
-from asyncstop.backends._transport.batching import ticks_to_pause
 from asyncstop.backends._transport.connections import (
-    Activity,
     Body,
     Pool,
+    Timeouts,
     Watch,
-    proxy_for,
+    pause_above,
     read_up_to,
+    ticks_to_pause,
 )
-from asyncstop.backends._transport.requests import HttpCall, SharedPrompt, describe_request
+from asyncstop.backends._transport.requests import (
+    HttpCall,
+    SharedPrompt,
+    describe_request,
+    route_of,
+)
+from asyncstop.backends._transport.server import ANTHROPIC, OPENAI, provider_at
 from asyncstop.errors import AsyncstopError, SetupError, TraceError, TransientError
 from asyncstop.sources import Chunk, DescribedSource, Profile, TraceRequest
 
 _APIS = {"chat": CHAT, "responses": RESPONSES, "messages": MESSAGES}
 _PROMPT_TOKENS = re.compile(rb'"prompt_tokens":\s*(\d{1,12})\D')
 _ABOUT_KEY = re.compile("api.?key|authori[sz]ation|authentic", re.IGNORECASE)
+_NO_KEY_SENT = (
+    "No key was sent. Pass api_key=, or name the variable that holds it with api_key_env= "
+    "(--api-key-env on the command line). OPENAI_API_KEY is sent only to OpenAI and to the server "
+    "in OPENAI_BASE_URL."
+)
 
 
 @final
@@ -89,21 +96,23 @@ class OpenAICompatible(OpenAIBackend):
         idle_timeout: float | None = 300.0,
     ) -> None:
         one_of("api", api, _APIS)
-        url = parse_url(base_url)
+        url = _parse_url(base_url)
         path = url.path.rstrip("/").removesuffix(f"/{_APIS[api].path}")
         endpoint = str(url.origin().with_user(None).with_path(path)).rstrip("/")
         super().__init__(endpoint, model, limits, retries)
         self._chat_api = _APIS[api]
         self._query = url.query
         key = key_for(url, api_key, api_key_env)
-        self._headers = headers_for(url, key, api, headers or {})
+        self._headers = _headers_for(url, key, api, headers or {})
         self._route = route_of(url.query.items(), self._headers)
         found = [*header_secrets(self._headers), *header_secrets(url.query), key, url.password]
         self._secrets = [secret for secret in found if secret]
-        self._proxy = proxy_for(url)
-        self._connect_timeout = positive("connect_timeout", connect_timeout)
-        self._first_token_timeout = positive("first_token_timeout", first_token_timeout)
-        self._idle_timeout = positive("idle_timeout", idle_timeout)
+        self._proxy = _proxy_for(url)
+        self._timeouts = Timeouts(
+            positive("connect_timeout", connect_timeout),
+            positive("first_token_timeout", first_token_timeout),
+            positive("idle_timeout", idle_timeout),
+        )
         self._pools: dict[asyncio.AbstractEventLoop, Pool] = {}
 
     async def __aenter__(self) -> Self:
@@ -118,23 +127,23 @@ class OpenAICompatible(OpenAIBackend):
 
         Its chunks' payloads are the bytes of the response, as the server sent them.
         """
-        call = HttpCall("embeddings", SharedPrompt(fields), {"model": model or self.model}, {})
-        info = replace(describe_request(self._endpoint, fields), profile=Profile())
-        source = DescribedSource(partial(self._pass_through, call), info)
-        return govern(source, self.limits, self._retries)
+        prompt, settings = SharedPrompt(fields), {"model": model or self.model}
 
-    async def _pass_through(self, call: HttpCall, request: TraceRequest) -> AsyncGenerator[Chunk]:
-        async with self._post(call) as (response, watch, _):
-            try:
-                async for data in response.content.iter_any():
-                    counted = _PROMPT_TOKENS.search(data)
-                    watch.since = math.inf
-                    yield Chunk(
-                        tokens=0, prompt_tokens=int(counted[1]) if counted else None, payload=data
-                    )
-                    watch.tokens_arrived()
-            except (aiohttp.ClientError, OSError) as error:
-                raise TraceError(f"The response broke: {quote(error, self._secrets)}") from None
+        async def pass_through(request: TraceRequest) -> AsyncGenerator[Chunk]:
+            call = HttpCall(request, "embeddings", prompt, settings, {})
+            async with self._post(call) as (response, watch, _):
+                try:
+                    async for data in response.content.iter_any():
+                        counted = _PROMPT_TOKENS.search(data)
+                        count = int(counted[1]) if counted else None
+                        watch.since = math.inf
+                        yield Chunk(tokens=0, prompt_tokens=count, payload=data)
+                        watch.tokens_arrived()
+                except (aiohttp.ClientError, OSError) as error:
+                    raise TraceError(f"The response broke: {quote(error, self._secrets)}") from None
+
+        info = replace(describe_request(self._endpoint, fields), profile=Profile())
+        return govern(DescribedSource(pass_through, info), self.limits, self._retries)
 
     def _join_pool(self) -> Pool:
         """Join this event loop's connection pool, which lasts while a block or a trace uses it."""
@@ -143,8 +152,7 @@ class OpenAICompatible(OpenAIBackend):
         except RuntimeError:
             raise SetupError("OpenAICompatible needs asyncio; on trio, use OpenAIClient") from None
         if loop not in self._pools:
-            activity = Activity(self._first_token_timeout, self._idle_timeout)
-            self._pools[loop] = Pool(self._headers, self._connect_timeout, activity)
+            self._pools[loop] = Pool(self._headers, self._timeouts)
         self._pools[loop].users += 1
         return self._pools[loop]
 
@@ -156,7 +164,7 @@ class OpenAICompatible(OpenAIBackend):
 
     async def _stream(self, call: HttpCall, decoder: WireDecoder[Any]) -> AsyncGenerator[Chunk]:
         async with self._post(call) as (response, watch, pool):
-            content, finished = response.content, False
+            content, finished, many = response.content, False, pause_above(call.request)
             # Every read empties the buffer. At its default mark, aiohttp would restart its parser
             # for each HTTP chunk in it, which is a quarter of a token's CPU. It has no setting.
             with suppress(AttributeError):
@@ -168,12 +176,12 @@ class OpenAICompatible(OpenAIBackend):
                         for chunk in chunks:
                             yield chunk
                         seconds = watch.tokens_arrived()
-                        is_one_of_many = pool.users > call.pause_above and not decoder.finished
+                        is_one_of_many = pool.users > many and not decoder.finished
                         if is_one_of_many and (ticks := ticks_to_pause(seconds, len(data))):
-                            watch.since += _pause(response, pool, ticks)
+                            watch.since += pool.pauses.pause(response, ticks)
                     if decoder.finished and not finished:
                         finished = True
-                        watch.allow(min(USAGE_TIMEOUT, self._idle_timeout))
+                        watch.allow(min(USAGE_TIMEOUT, self._timeouts.idle))
                 if finished and not content.at_eof():
                     watch.allow(EOF_TIMEOUT)
                     await content.readany()
@@ -202,7 +210,7 @@ class OpenAICompatible(OpenAIBackend):
         try:
             try:
                 async with asyncio.timeout(None) as scope:
-                    watch = Watch(pool.activity, interrupt)
+                    watch = Watch(pool, interrupt)
                     response = await pool.next_session().post(
                         f"{self._endpoint}/{call.path}",
                         params=self._query,
@@ -253,7 +261,7 @@ class OpenAICompatible(OpenAIBackend):
         # Gemini answers a missing key with a 400, and some proxies with a 403.
         is_about_key = response.status in (400, 403) and _ABOUT_KEY.search(str(error))
         if not secrets and (response.status == 401 or is_about_key):
-            return SetupError(f"{error} {NO_KEY_SENT}", status=response.status)
+            return SetupError(f"{error} {_NO_KEY_SENT}", status=response.status)
         return error
 
     def _unanswered(self, error: Exception, pool: Pool) -> AsyncstopError:
@@ -266,7 +274,7 @@ class OpenAICompatible(OpenAIBackend):
         if isinstance(error, aiohttp.ClientResponseError):
             reason = f"it did not answer in HTTP ({quote(error.message, self._secrets)})"
         elif isinstance(error, TimeoutError):
-            reason = f"no connection in connect_timeout={self._connect_timeout:g} s"
+            reason = f"no connection in connect_timeout={self._timeouts.connect:g} s"
         elif isinstance(error, aiohttp.ClientConnectorError):
             reason = quote(error, self._secrets)
         else:
@@ -276,9 +284,65 @@ class OpenAICompatible(OpenAIBackend):
         return self._unreachable(reason)
 
 
-def _pause(response: aiohttp.ClientResponse, pool: Pool, ticks: int) -> float:
-    """Have a stream's next tokens wait in its socket, and say for how long at most."""
-    # Once the body is complete, its connection may be another request's.
-    if response.connection and response.connection.transport:
-        return pool.pauses.pause(response.connection.transport, ticks)
-    return 0.0
+def _parse_url(base_url: str) -> URL:
+    """Parse and validate `base_url`."""
+    with suppress(ValueError):
+        url = URL(str(base_url).strip())
+        if url.scheme in ("http", "https") and url.host:
+            return url
+    shown = str(base_url).rpartition("@")[2].partition("?")[0]
+    raise ValueError(f"base_url must look like 'http://localhost:8000/v1', not {shown!r}")
+
+
+def key_for(url: URL, api_key: str | None, api_key_env: str | None) -> str:
+    """The key to send to `url`, or an empty string."""
+    if api_key_env is not None:
+        if api_key is not None:
+            raise ValueError("give api_key or api_key_env, not both")
+        if not (api_key := os.environ.get(api_key_env, "").strip()):
+            # A key that was pasted in place of its variable's name must not be printed.
+            shown = (
+                api_key_env if re.fullmatch(r"[A-Z_][A-Z0-9_]*", api_key_env) else "the one given"
+            )
+            raise ValueError(
+                f"api_key_env names the environment variable that holds the key, and {shown} is "
+                "not set"
+            )
+    elif api_key is None and url.user is None and _may_see_openai_key(url):
+        api_key = os.environ.get("OPENAI_API_KEY")
+    return (api_key or "").strip()
+
+
+def _may_see_openai_key(url: URL) -> bool:
+    with suppress(ValueError):
+        own = _parse_url(os.environ.get("OPENAI_BASE_URL", ""))
+        if (own.scheme, own.host, own.port) == (url.scheme, url.host, url.port):
+            return True
+    return url.scheme == "https" and provider_at(url.host or "") is OPENAI
+
+
+def _headers_for(url: URL, key: str, api: str, given: Mapping[str, str]) -> dict[str, str]:
+    """The headers of every request."""
+    headers = {"content-type": "application/json", "accept-encoding": "identity"}
+    if api == "messages":
+        headers["anthropic-version"] = "2023-06-01"
+    if key:
+        headers |= {"x-api-key": key} if api == "messages" else {}
+        if provider_at(url.host or "") is not ANTHROPIC or api != "messages":
+            headers["authorization"] = f"Bearer {key}"
+    elif url.user or url.password:
+        pair = f"{url.user or ''}:{url.password or ''}".encode()
+        headers["authorization"] = f"Basic {base64.b64encode(pair).decode()}"
+    headers |= {name.lower(): value for name, value in given.items()}
+    for name, value in headers.items():
+        if not (isinstance(value, str) and value.isascii() and value.isprintable()):
+            what = "api_key" if name in ("authorization", "x-api-key") else f"The header {name!r}"
+            raise ValueError(f"{what} must be one line of ASCII text")
+    return headers
+
+
+def _proxy_for(url: URL) -> str | None:
+    """The environment's proxy. aiohttp's `trust_env` would look it up again for every request."""
+    if url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host or ""):
+        return None
+    return urllib.request.getproxies().get(url.scheme)

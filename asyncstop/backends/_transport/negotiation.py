@@ -2,25 +2,22 @@
 
 import logging
 import re
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from typing import Any
+
+import anyio
 
 from asyncstop._wire.api import Json, token_limit
 from asyncstop._wire.chat_client import CHAT
-from asyncstop._wire.decoder import WireDecoder
+from asyncstop._wire.decoder import WireDecoder, token_texts
 from asyncstop._wire.messages_client import MESSAGES
 from asyncstop._wire.optional import RUNNING_USAGE, names_field
 from asyncstop._wire.responses_client import RESPONSES
-from asyncstop.backends._transport.batching import pause_above
-from asyncstop.backends._transport.providers import (
-    LITELLM,
-    OLLAMA,
-    TRANSFORMERS,
-    may_refuse_temperature,
-)
 from asyncstop.backends._transport.requests import HttpCall, Template
-from asyncstop.backends._transport.server import Server
+from asyncstop.backends._transport.server import LITELLM, OLLAMA, TRANSFORMERS, UNKNOWN, Server
 from asyncstop.errors import AsyncstopError, LogprobsError, SetupError
-from asyncstop.sources import TraceRequest
+from asyncstop.sources import Chunk, SourceInfo, TraceRequest
 
 log = logging.getLogger("asyncstop.backends")
 
@@ -32,15 +29,19 @@ _ABOUT_THE_LIMIT = re.compile(r"max_(completion_)?tokens|(output|completion) tok
 _LOWEST_LIMIT = 256
 _LOW_PRIORITY_WAIT = 2.0  # Seconds.
 _UNSUPPORTED = re.compile("support|deprecated|not (?:permitted|allowed)|unknown", re.IGNORECASE)
+# OpenAI's reasoning models and Claude, on any host.
+_MAY_REFUSE_TEMPERATURE = re.compile(r"\b(?:o\d|gpt-(?:[5-9]|\d\d+(?!-turbo)\b)|claude)", re.I)
+
+Send = Callable[[HttpCall, WireDecoder[Any]], AsyncGenerator[Chunk]]
 
 
 class Negotiation:
-    """Builds each attempt at one `TraceRequest`, and records what it reveals in the `Server`."""
+    """Makes each attempt at one `TraceRequest`, and records what it reveals in the `Server`."""
 
-    def __init__(self, server: Server, template: Template, request: TraceRequest) -> None:
-        self._server = server
-        self._template = template
-        self._request = request
+    def __init__(
+        self, server: Server, template: Template, info: SourceInfo, request: TraceRequest
+    ) -> None:
+        self._server, self._template, self._info, self._request = server, template, info, request
         self._api = api = template.api
         self._profile = server.profile(api)
         self._required = template.settings | {"stream": True}
@@ -48,16 +49,54 @@ class Negotiation:
             self._required |= api.ask_logprobs(template.settings, request.top_logprobs)
         self._offer = server.optional.offer([*self._required, *template.prompt.fields])
         self._n = min(request.n, self._profile.max_n)
-        self._is_sample = request.run_order > 0 and not template.info.greedy
+        self._is_sample = request.run_order > 0 and not info.greedy
         self._limit_field: str | None = None
         self._capped_n = False
-        self._limit_is_ours = api is MESSAGES and template.info.max_tokens is None
+        self._limit_is_ours = api is MESSAGES and info.max_tokens is None
         if self._limit_is_ours and server.default_limit:
             self._required["max_tokens"] = server.default_limit
         self._sent: Json = {}
-        self._resend_after = _LOW_PRIORITY_WAIT / 2
+        self._patience = _LOW_PRIORITY_WAIT
 
-    def attempt(self) -> tuple[HttpCall, WireDecoder[Any]]:
+    async def stream(self, send: Send) -> AsyncGenerator[Chunk]:
+        """The chunks of the first attempt that the server accepts."""
+        while True:
+            call, decoder = self._attempt()
+            first = None
+            try:
+                async with aclosing(send(call, decoder)) as stream:
+                    if "priority" in self._sent and "priority" not in self._required:
+                        # A queued request's priority cannot be raised, so one that the run comes to
+                        # need could wait for ever behind other clients. Send it again instead.
+                        with anyio.move_on_after(self._patience) as waiting:
+                            first = await anext(stream, None)
+                        self._patience *= 2
+                        if waiting.cancelled_caught:
+                            continue
+                    else:
+                        first = await anext(stream, None)
+                    rest = decoder.close() if first is None else []
+                    if await self._must_resend(call, decoder):
+                        continue
+                    self._accepted()
+                    if first is not None:
+                        yield first
+                    async for chunk in stream:
+                        yield chunk
+                break
+            except AsyncstopError as error:
+                if first is not None:
+                    raise
+                await self._amend(error)
+        for chunk in rest + decoder.close():
+            yield chunk
+        await self._ended(decoder)
+        if decoder.events:
+            yield Chunk(tokens=0, payload=token_texts(decoder.events))
+        for chunk in decoder.end():
+            yield chunk
+
+    def _attempt(self) -> tuple[HttpCall, WireDecoder[Any]]:
         """The next request to send, and the decoder for its response."""
         template, run_id = self._template, self._request.run_id
         self._sent = self._settings()
@@ -70,22 +109,9 @@ class Negotiation:
         )
         decoder.events = [] if self._request.token_texts else None
         headers |= template.headers
-        call = HttpCall(self._api.path, prompt, settings, headers, pause_above(self._request))
-        return call, decoder
+        return HttpCall(self._request, self._api.path, prompt, settings, headers), decoder
 
-    def resend_after(self) -> float | None:
-        """Seconds to wait for a first token before resending the request; None for no limit.
-
-        The priority of a queued request cannot be raised, so a low-priority request that the run
-        comes to need could wait for ever behind other clients. It is therefore withdrawn and sent
-        again, after twice as long each time.
-        """
-        if "priority" not in self._sent or "priority" in self._required:
-            return None
-        self._resend_after *= 2
-        return self._resend_after
-
-    async def must_resend(self, call: HttpCall, decoder: WireDecoder[Any]) -> bool:
+    async def _must_resend(self, call: HttpCall, decoder: WireDecoder[Any]) -> bool:
         """Whether to resend, because the response's start shows that this server needs more."""
         if decoder.first_event is None:
             return False
@@ -101,7 +127,7 @@ class Negotiation:
         missing = self._settings().keys() - self._sent.keys()
         return bool(missing & {"max_tokens", "generation_config", *(server.sampling or ())})
 
-    def accepted(self) -> None:
+    def _accepted(self) -> None:
         """Note that the server accepted the last attempt, so that later traces start from it."""
         self._offer.accepted()
         self._server.limit_field = self._limit_field or self._server.limit_field
@@ -110,12 +136,13 @@ class Negotiation:
         elif self._capped_n:
             self._server.saw_choices(self._n, self._request.n)
 
-    async def amend(self, error: AsyncstopError) -> None:
+    async def _amend(self, error: AsyncstopError) -> None:
         """Change the next attempt to avoid `error`, or raise if nothing can be changed."""
-        if (k := self._request.top_logprobs) and _is_about_logprobs(error):
+        is_about_logprobs = "logprob" in str(error).lower().replace(" ", "")
+        if error.status in (400, 403, 422) and is_about_logprobs and self._request.top_logprobs:
             raise LogprobsError(
-                f"{error} A rule asked for top_logprobs={k}. Drop prune (--prune), or lower k in "
-                "DeepConf(k=...) to what `asyncstop probe` reports.",
+                f"{error} A rule asked for top_logprobs={self._request.top_logprobs}. Drop prune "
+                "(--prune), or lower k in DeepConf(k=...) to what `asyncstop probe` reports.",
                 status=error.status,
             ) from None
         if self._rename_limit(error) or self._lower_default_limit(error):
@@ -125,7 +152,7 @@ class Negotiation:
         elif not self._offer.withdraw(error):
             raise self._with_advice(error) from None
 
-    async def ended(self, decoder: WireDecoder[Any]) -> None:
+    async def _ended(self, decoder: WireDecoder[Any]) -> None:
         """Learn from a response that has been read to its end, before its last chunks are made."""
         server, api = self._server, self._api
         replies = decoder.replies.values()
@@ -150,15 +177,16 @@ class Negotiation:
 
     def _extras(self) -> Json:
         """The optional fields that we add to the request."""
-        server, api, info = self._server, self._api, self._template.info
+        server, api, info = self._server, self._api, self._info
         provider = server.provider
         extras = dict(self._template.defaults)
-        if may_refuse_temperature(server.model):
+        if _MAY_REFUSE_TEMPERATURE.search(server.model):
             extras.pop("temperature", None)
         if api.takes_n:
             extras |= {provider.seed_field: self._request.seed} if provider.seed_field else {}
             extras |= {"stream_options": {"include_usage": True}} if provider.stream_options else {}
-            if server.may_give_running_counts(api) and "stream_options" not in self._required:
+            may_be_vllm = provider is UNKNOWN and api in server.examined  # Or SGLang.
+            if may_be_vllm and "stream_options" not in self._required:
                 extras[RUNNING_USAGE] = True
             extras |= {"n": self._n} if self._n > 1 else {}
         if server.takes_priority and self._request.speculative and self._n == 1:
@@ -185,9 +213,8 @@ class Negotiation:
 
     def _lower_default_limit(self, error: AsyncstopError) -> bool:
         """Lower the token limit that we chose for Anthropic's format, if the model refused it."""
-        if not (
-            self._limit_is_ours and error.status == 400 and _ABOUT_THE_LIMIT.search(str(error))
-        ):
+        is_refused = error.status == 400 and _ABOUT_THE_LIMIT.search(str(error))
+        if not (self._limit_is_ours and is_refused):
             return False
         limit = self._required["max_tokens"]
         numbers = map(int, re.findall(r"\d{3,9}", str(error).partition(":")[2]))
@@ -205,7 +232,3 @@ class Negotiation:
                     advice = f"Leave {name} out to use the model's default."
                     return SetupError(f"{error} {advice}", status=error.status)
         return error
-
-
-def _is_about_logprobs(error: AsyncstopError) -> bool:
-    return error.status in (400, 403, 422) and "logprob" in str(error).lower().replace(" ", "")

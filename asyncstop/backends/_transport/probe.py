@@ -1,7 +1,6 @@
 """Probing a server's capabilities with a few short requests."""
 
 import asyncio
-import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,14 +10,14 @@ import anyio
 
 from asyncstop._async import close
 from asyncstop.backends._transport.http import OpenAICompatible
+from asyncstop.backends._transport.server import RUNNING, metric
 from asyncstop.errors import AsyncstopError, LogprobsError
 from asyncstop.sources import Chunk, TraceRequest
 
 _STORY = "Make up a long and surprising story about any animal you like."
 _STREAMS = 8
 _TOKENS = 24
-_RUNNING = r"vllm:num_requests_running|sglang:num_running_reqs|llamacpp:requests_processing"
-_GENERATED = r"vllm:generation_tokens_total|sglang:generation_tokens_total|llamacpp:n_decode_total"
+_GENERATED = "vllm:generation_tokens_total|sglang:generation_tokens_total|llamacpp:n_decode_total"
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,9 +171,6 @@ async def _becomes_idle(llm: OpenAICompatible) -> bool:
 
 async def _counters(llm: OpenAICompatible) -> tuple[float, float] | None:
     """The requests now running and the tokens generated so far, from the server's metrics."""
-    text = (await llm._get("/metrics")).decode(errors="replace")
-    running, generated = (
-        re.findall(rf"^(?:{names})(?:{{.*}})? (\d+(?:\.\d+)?(?:e[+-]?\d+)?)", text, re.MULTILINE)
-        for names in (_RUNNING, _GENERATED)
-    )
-    return (sum(map(float, running)), sum(map(float, generated))) if running else None
+    page = await llm._get("/metrics")
+    running = metric(page, RUNNING)
+    return None if running is None else (running, metric(page, _GENERATED) or 0)

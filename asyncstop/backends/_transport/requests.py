@@ -2,8 +2,8 @@
 
 import difflib
 import hashlib
-import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,8 +12,9 @@ import msgspec
 
 from asyncstop._sampling import IfSupported, SingleTemperature, VoteTemperature
 from asyncstop._wire.api import Api, Json, parts_of, token_limit
+from asyncstop._wire.faults import header_secrets
 from asyncstop._wire.schemas import response_format
-from asyncstop.sources import SourceInfo, estimate_tokens, is_greedy
+from asyncstop.sources import SourceInfo, TraceRequest, estimate_tokens, is_greedy
 
 _TEXT_FIELDS = ("messages", "prompt", "input", "instructions", "system")
 _PROMPT_FIELDS = ("model", *_TEXT_FIELDS, "tools")
@@ -38,6 +39,57 @@ _COMMON = (
     *("temperature", "tool_choice", "tools", "top_k", "top_logprobs", "top_p"),
 )
 
+# Headers and parameters that identify the caller or the request, and do not select a model.
+_NOT_ROUTING = re.compile(
+    r".*(?:authorization|api[-_]?key|subscription-key|(?:access|auth|security)[-_]token)"
+    r"|key|token|sig|password|helicone-auth|accept.*|content-type|connection|user-agent"
+    r"|(?:http-)?referer|x-title|traceparent|tracestate|baggage|idempotency-key"
+    r"|x-(?:request-id|correlation-id|session-id|session-affinity|stainless-.*)"
+    r"|openai-(?:organization|project)|anthropic-version",
+    re.IGNORECASE,
+)
+
+_KEY_BYTES = 1024
+"""How much of a prompt's start is hashed for its cache key. OpenAI routes by about as much."""
+
+_MARKABLE = ("text", "image", "image_url", "document", "tool_result")
+
+
+class Template:
+    """A source's request in its API's format, before anything is added for a trace.
+
+    Args:
+        api: The format.
+        fields: The model and the prompt, as fields of a chat-format request.
+        given: The keyword arguments of `chat`.
+        secrets: The backend's credentials.
+
+    Attributes:
+        body: The request in chat format, which is its identity in a cache.
+        prompt: Its large fields.
+        settings: The user's other fields.
+        defaults: Settings that we chose, and so may leave out.
+    """
+
+    def __init__(self, api: Api, fields: Json, given: Json, secrets: Sequence[str]) -> None:
+        self.api = api
+        self.headers = {k.lower(): v for k, v in (given.pop("extra_headers", None) or {}).items()}
+        self.secrets = [*secrets, *header_secrets(self.headers)]
+        extra = given.pop("extra_body", None) or {}
+        _check_names(name for name, value in given.items() if value is not None)
+        given |= extra
+        body = fields | _cleaned(given)
+        try:  # Also a deep copy: the caller may go on to change its messages.
+            self.body: Json = msgspec.json.decode(msgspec.json.encode(body))
+        except TypeError as error:
+            raise TypeError(f"Messages and settings must be JSON data: {error}") from None
+        ours = {name for name in given if isinstance(given[name], IfSupported | SingleTemperature)}
+        own = api.translate({name: self.body[name] for name in self.body if name not in ours})
+        full = api.translate(self.body) if ours else {}
+        self.defaults = {name: full[name] for name in full if name not in (*own, *_PROMPT_FIELDS)}
+        self.prompt = SharedPrompt({name: own.pop(name) for name in _PROMPT_FIELDS if name in own})
+        self.settings = own
+
 
 class SharedPrompt:
     """The large fields of a request, which are encoded once for all its traces."""
@@ -51,14 +103,25 @@ class SharedPrompt:
 
     @cached_property
     def cache_key(self) -> str:
-        return _cache_key(self.fields)
+        """A `prompt_cache_key`. Prompts that start alike share it, and so reach one machine."""
+        start = [self.fields[n] for n in ("instructions", "messages", "input") if n in self.fields]
+        return hashlib.blake2b(msgspec.json.encode(start)[:_KEY_BYTES], digest_size=12).hexdigest()
 
     @cached_property
     def marked(self) -> "SharedPrompt | None":
-        """This prompt with `cache_control` marks; None if the user has already set some."""
+        """This prompt with Anthropic's `cache_control`; None if the user has already set some.
+
+        A mark after the system part serves other questions with the same system prompt, and one at
+        the end serves the other traces of this question.
+        """
         if "messages" not in self.fields or b'"cache_control":' in self.encoded:
             return None
-        return SharedPrompt(_with_cache_marks(self.fields))
+        messages = list(self.fields["messages"])
+        systems = [at for at, message in enumerate(messages) if message.get("role") == "system"]
+        for at in {*systems[-1:], len(messages) - 1} if messages else ():
+            messages[at] = messages[at] | {"content": _marked(messages[at].get("content"))}
+        system = {"system": _marked(self.fields["system"])} if self.fields.get("system") else {}
+        return SharedPrompt(self.fields | {"messages": messages} | system)
 
     @cached_property
     def words(self) -> int:
@@ -69,38 +132,15 @@ class SharedPrompt:
         return sum(len(text.split()) for text in texts if isinstance(text, str))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Template:
-    """A source's request in its API's format, before anything is added for a trace.
-
-    Attributes:
-        settings: The user's fields, other than those of `prompt`.
-        defaults: Settings that we chose, and so may leave out.
-    """
-
-    api: Api
-    prompt: SharedPrompt
-    settings: Json
-    defaults: Json
-    headers: Mapping[str, str] = field(repr=False)
-    secrets: Sequence[str] = field(repr=False)
-    info: SourceInfo
-
-
 @dataclass(slots=True, eq=False)
 class HttpCall:
-    """One HTTP request.
+    """The HTTP request of one attempt at `request`. The transport sets `response_headers`."""
 
-    Attributes:
-        pause_above: With more streams open than this, its tokens may be read a little late.
-        response_headers: Set by the transport, if it sees them.
-    """
-
+    request: TraceRequest
     path: str
     prompt: SharedPrompt
     settings: Json
     headers: dict[str, str] = field(repr=False)
-    pause_above: float = math.inf
     response_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def body(self) -> Json:
@@ -111,9 +151,9 @@ class HttpCall:
         return memoryview(self.prompt.encoded)[:-1], b"," + msgspec.json.encode(self.settings)[1:]
 
 
-def check_names(settings: Mapping[str, Any]) -> None:
+def _check_names(names: Iterable[str]) -> None:
     """Raise ValueError for a setting that is misspelt, or is an option of something else."""
-    for name in settings.keys() - _COMMON:
+    for name in set(names).difference(_COMMON):
         for owner, options in _BELONGS_TO.items():
             if name in options.split():
                 raise ValueError(f"{name} is an argument of {owner}, not a setting of a request")
@@ -125,7 +165,7 @@ def check_names(settings: Mapping[str, Any]) -> None:
             )
 
 
-def clean_settings(settings: Mapping[str, Any]) -> Json:
+def _cleaned(settings: Mapping[str, Any]) -> Json:
     """The user's settings, without those that are None or that we set for each trace."""
     if (seed := settings.get("seed", settings.get("random_seed"))) is not None:
         raise ValueError(f"seed={seed!r} would make every trace the same; use Controller(seed=...)")
@@ -145,14 +185,18 @@ def clean_settings(settings: Mapping[str, Any]) -> Json:
     return kept
 
 
-def split_fields(api: Api, body: Json, given: Mapping[str, Any]) -> tuple[SharedPrompt, Json, Json]:
-    """Split a chat-format body into the `prompt`, `settings` and `defaults` of a `Template`."""
-    ours = {name for name in given if isinstance(given[name], IfSupported | SingleTemperature)}
-    settings = api.translate({name: value for name, value in body.items() if name not in ours})
-    full = api.translate(body) if ours else {}
-    defaults = {name: full[name] for name in full if name not in (*settings, *_PROMPT_FIELDS)}
-    prompt = SharedPrompt({name: settings.pop(name) for name in _PROMPT_FIELDS if name in settings})
-    return prompt, settings, defaults
+def route_of(query: Iterable[tuple[str, Any]], headers: Mapping[str, Any]) -> dict[str, str]:
+    """The parameters and headers that may select a deployment, for `SourceInfo.identity`.
+
+    Only a hash of each value is kept, since any of them could be a secret.
+    """
+    values: dict[str, list[str]] = {}
+    named = [("query", name, value) for name, value in query]
+    named += [("header", name.lower(), value) for name, value in headers.items()]
+    for kind, name, value in named:
+        if isinstance(value, str | int | float) and not _NOT_ROUTING.fullmatch(name):
+            values.setdefault(f"{kind} {name}", []).append(str(value))
+    return {name: hashlib.sha256(repr(each).encode()).hexdigest() for name, each in values.items()}
 
 
 def describe_request(endpoint: str, body: Mapping[str, Any]) -> SourceInfo:
@@ -175,35 +219,6 @@ def _size(value: Any) -> int:
     if isinstance(value, Mapping):
         return 4000 if value.get("type") == "base64" else sum(map(_size, value.values()))
     return sum(map(_size, value)) if isinstance(value, list | tuple) else 0
-
-
-_KEY_BYTES = 1024
-"""How much of a prompt's start is hashed. OpenAI routes by about as much."""
-
-_MARKABLE = ("text", "image", "image_url", "document", "tool_result")
-
-
-def _cache_key(prompt: Json) -> str:
-    """A `prompt_cache_key`, shared by prompts that start alike so that they reach one machine."""
-    start = [prompt[name] for name in ("instructions", "messages", "input") if name in prompt]
-    digest = hashlib.blake2b(msgspec.json.encode(start)[:_KEY_BYTES], digest_size=12)
-    return digest.hexdigest()
-
-
-def _with_cache_marks(prompt: Json) -> Json:
-    """`prompt`, with Anthropic's `cache_control` after its system part and at its end.
-
-    The first mark serves other questions with the same system prompt, and the second serves the
-    other traces of this one.
-    """
-    messages = list(prompt["messages"])
-    systems = [position for position, each in enumerate(messages) if each.get("role") == "system"]
-    for position in {*systems[-1:], len(messages) - 1} if messages else ():
-        messages[position] = messages[position] | {
-            "content": _marked(messages[position].get("content"))
-        }
-    system = {"system": _marked(prompt["system"])} if prompt.get("system") else {}
-    return prompt | {"messages": messages} | system
 
 
 def _marked(content: object) -> object:
