@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from asyncstop.experiments._data.questions import Question as Question
     from asyncstop.experiments._replay.compare import replay as replay
     from asyncstop.experiments._replay.compare import sweep as sweep
-    from asyncstop.experiments._replay.figure import plot_replay as plot_replay
     from asyncstop.experiments._replay.summary import Cheapest as Cheapest
     from asyncstop.experiments._replay.summary import Comparison as Comparison
     from asyncstop.experiments._replay.summary import Estimate as Estimate
     from asyncstop.experiments._replay.summary import Replay as Replay
+    from asyncstop.experiments._replay.summary import plot_replay as plot_replay
     from asyncstop.experiments._replay.tuning import Tuning as Tuning
     from asyncstop.experiments._replay.tuning import tune as tune
     from asyncstop.experiments._reports.analysis import Contrast as Contrast
@@ -75,7 +75,7 @@ _MODULES = {
     "list_runs": "_reports.listing",
     "load_config": "_running.config",
     "load_questions": "_data.loading",
-    "plot_replay": "_replay.figure",
+    "plot_replay": "_replay.summary",
     "read_manifest": "_running.store",
     "read_records": "_running.store",
     "replay": "_replay.compare",

@@ -1,6 +1,7 @@
 """Compare policies on recorded samples, with no model call."""
 
 import random
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass, replace
 from functools import cache, partial
@@ -11,6 +12,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from asyncstop import _checks
 from asyncstop.errors import SetupError
+from asyncstop.experiments._bootstrap import Array
 from asyncstop.experiments._replay.baselines import (
     Arguments,
     baseline_policies,
@@ -72,7 +74,9 @@ def replay(
         policies = {name: {"schedule": name} for name in get_args(Schedule)}
     given = {name: _arguments(each) for name, each in policies.items()}
     for each in given.values():
-        if (own := each.pop("extract", None)) is not None and own != (extract := extract or own):
+        own = each.pop("extract", None)
+        extract = extract or own
+        if own not in (None, extract):
             raise ValueError("all policies vote on the same answers: give extract to replay itself")
     samples = Samples(pools, extract, questions, (each.get("vote") for each in given.values()))
     budget = samples.budget_for(max_traces)
@@ -81,18 +85,17 @@ def replay(
     if against is not None:
         _checks.one_of("against", against, named)
 
-    sums: dict[Hashable, Any] = {}
+    # A question that is in several files is still one piece of evidence.
+    sums: dict[Hashable, Array] = defaultdict(lambda: np.zeros((len(named) + 1, len(Sums._fields))))
     with start_blocking_portal() as portal:
-        players = _Players(named, budget, portal)
+        contestants = list(_contestants(named, budget, portal))
         for number, (_, question) in enumerate(samples.scored(portal)):
-            dice = random.Random(f"{seed} {number}")
-            try:
-                runs = list(players.runs(question, dice, repeats))
-            except SetupError as error:
-                raise type(error)(f"on question {question.id}, {error}") from None
-            # A question that is in several files is still one piece of evidence.
-            same = question.identity
-            sums[same] = sums.get(same, 0) + np.sum(runs, axis=0, dtype=float)
+            dice, labelled = random.Random(f"{seed} {number}"), question.labelled
+            for repeat in range(repeats):
+                traces = question.shuffled(dice)
+                plain = plain_vote(question, traces[:budget])
+                runs = [*_play_all(contestants, question, traces, repeat), (plain, plain)]
+                sums[question.identity] += [_sums(*run, traces, labelled) for run in runs]
     notes = samples.notes(max([budget, *budgets]), texts=any(map(_has_own_code, given.values())))
     return Replay(list(named), np.array(list(sums.values())), budget, against, list(notes))
 
@@ -105,14 +108,9 @@ def _has_own_code(arguments: Arguments) -> bool:
     """Whether a policy has a pruner, a score or a rule of the user's, which may read the text."""
     parts = [arguments.get(name) for name in ("stop", "prune", "vote")]
     parts += [score for part in parts for score in getattr(part, "scorers", ())]
-    by_counts = [
-        part for part in parts if isinstance(part, Stop) and not vars(type(part)).get("__call__")
-    ]
-    return any(
-        not part.__module__.startswith("asyncstop.")
-        for part in parts
-        if part and part not in by_counts
-    )
+    own = [part for part in parts if part and not part.__module__.startswith("asyncstop.")]
+    # A stop rule that leaves `Stop.__call__` as it is reads only the counts.
+    return any(not isinstance(part, Stop) or "__call__" in vars(type(part)) for part in own)
 
 
 def sweep(
@@ -138,60 +136,55 @@ def sweep(
     return swept
 
 
-class _Entry(NamedTuple):
-    """A policy. Only a `timed` one can differ from `in_order`, so others are checked once."""
+class _Contestant(NamedTuple):
+    """A policy, with a player for it and one for its sequential form."""
 
     name: str
+    arguments: Arguments
     player: Player
     in_order: Player
-    fixed: bool
-    timed: bool
 
 
-class _Players:
-    """A player for each policy, and one for its sequential form. Equal policies share a player."""
+def _contestants(
+    policies: Mapping[str, Arguments], budget: int, portal: BlockingPortal
+) -> Iterator[_Contestant]:
+    """Equal policies share a player, so that each vote is played once."""
+    known: list[Arguments] = []
+    players: list[Player] = []
 
-    def __init__(self, policies: Mapping[str, Arguments], budget: int, portal: BlockingPortal):
-        self._budget = budget
-        self._entries: list[_Entry] = []
-        made: list[tuple[Arguments, Player]] = []
+    def player(arguments: Arguments) -> Player:
+        if arguments not in known:
+            known.append(arguments)
+            players.append(Player(arguments, portal))
+        return players[known.index(arguments)]
 
-        def player(arguments: Arguments) -> Player:
-            found = next((player for known, player in made if known == arguments), None)
-            if found is None:
-                made.append((arguments, found := Player(arguments, portal)))
-            return found
+    for name, given in policies.items():
+        arguments = {"max_traces": budget, **given}
+        yield _Contestant(name, arguments, player(arguments), player(sequential(arguments)))
 
-        for name, given in policies.items():
-            arguments = {"max_traces": budget, **given}
-            both = player(arguments), player(sequential(arguments))
-            kind = is_fixed(arguments), depends_on_timing(arguments)
-            self._entries.append(_Entry(name, *both, *kind))
 
-    def runs(
-        self, question: ScoredQuestion, dice: random.Random, repeats: int
-    ) -> Iterator[list[Sums]]:
-        """For each shuffle, a run of each policy, and last the plain vote of the whole budget."""
-        labelled, complete = (
-            question.labelled,
-            not any(t.recorded.is_partial for t in question.traces),
-        )
-        for repeat in range(repeats):
-            traces = question.shuffled(dice)
-            play = cache(partial(Player.play, question=question, traces=traces, repeat=repeat))
-            sums = []
-            for name, player, in_order, fixed, timed in self._entries:
-                try:
-                    if fixed and complete:
-                        run = expected = plain_vote(question, traces[: player.budget])
-                    else:
-                        run = play(player)
-                        expected = play(in_order) if timed or repeat == 0 else run
-                except SetupError as error:
-                    raise type(error)(f"cannot replay {name!r}: {error}") from None
-                sums.append(_sums(run, expected, traces, labelled))
-            plain = plain_vote(question, traces[: self._budget])
-            yield [*sums, _sums(plain, plain, traces, labelled)]
+def _play_all(
+    contestants: Sequence[_Contestant],
+    question: ScoredQuestion,
+    traces: Sequence[ScoredTrace],
+    repeat: int,
+) -> Iterator[tuple[Played, Played]]:
+    """Each policy's vote on one shuffle of the traces, and that of its sequential form."""
+    play = cache(partial(Player.play, question=question, traces=traces, repeat=repeat))
+    is_complete = not any(trace.recorded.is_partial for trace in traces)
+    for name, arguments, player, in_order in contestants:
+        try:
+            if is_fixed(arguments) and is_complete:
+                run = expected = plain_vote(question, traces[: player.budget])
+            else:
+                run = play(player)
+                # Only timing can make the two differ, so other policies are checked just once.
+                expected = play(in_order) if repeat == 0 or depends_on_timing(arguments) else run
+        except SetupError as error:
+            raise type(error)(
+                f"on question {question.id}, cannot replay {name!r}: {error}"
+            ) from None
+        yield run, expected
 
 
 def _sums(run: Played, in_order: Played, traces: Sequence[ScoredTrace], labelled: bool) -> Sums:

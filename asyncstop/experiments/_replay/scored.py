@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterato
 from dataclasses import dataclass, field
 from pathlib import Path
 from string import ascii_uppercase
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 from anyio.from_thread import BlockingPortal
@@ -132,28 +132,12 @@ class Samples:
             questions = load_questions(questions, strict=False)
         self._asked = None if questions is None else {each.id: each for each in questions}
         self._rereads = suited is not None
-        self.extractors: list[str | Extractor] = []
-        self.sizes: list[tuple[str, int]] = []
-        self.missing = 0
         self._seen: Counter[str] = Counter()
-        self._letters: list[dict[str, tuple[str, ...]]] = []
-        unsampled = set(self._asked or ())
-        for file in self.files:
-            golds: list[Any] = []
-            keyed = {}
-            ids = set()
-            for question in self._questions(file):
-                golds += (gold := gold_answers(question.gold))
-                if gold and question.options:
-                    location = f"{file.path}, question {question.id}"
-                    keyed[str(question.id)] = location, Options(tuple(question.options)), gold
-                ids.add(question.id)
-                self.sizes.append((str(question.id), len(question.traces)))
-            self.missing += max(file.planned - len(ids), 0)
-            self.extractors.append(suited or default_extract(golds))
-            self._letters.append(_letters_for(keyed))
-            unsampled -= ids
-        self.missing = max(self.missing, len(unsampled))
+        self._surveys = [_survey(file, self._questions(file)) for file in self.files]
+        self.extractors = [suited or default_extract(each.golds) for each in self._surveys]
+        self.sizes = [size for each in self._surveys for size in each.sizes]
+        unsampled = set(self._asked or ()) - {id for id, _ in self.sizes}
+        self.missing = max(sum(each.missing for each in self._surveys), len(unsampled))
         self.longest = max((size for _, size in self.sizes), default=0)
         self.budget = min(DEFAULT_BUDGET, self.longest)
         if not self.longest:
@@ -167,9 +151,9 @@ class Samples:
 
     def scored(self, portal: BlockingPortal) -> Iterator[tuple[SampleFile, ScoredQuestion]]:
         """Each question in turn, and its file. Extractors may be async, so they run on `portal`."""
-        for file, extract, letters in zip(self.files, self.extractors, self._letters, strict=True):
+        for file, extract, survey in zip(self.files, self.extractors, self._surveys, strict=True):
             for question in self._questions(file):
-                if gold := letters.get(str(question.id)):
+                if gold := survey.letters.get(str(question.id)):
                     question = msgspec.structs.replace(question, gold=list(gold))
                 options, text = question.options or (), question.question
                 extractor = Strategy(extract=extract).extractor(options, question=text)
@@ -232,13 +216,32 @@ class Samples:
         return file.questions() if self._asked is None else _matched(file, self._asked)
 
 
-def _letters_for(
-    keyed: dict[str, tuple[str, Options, tuple[Any, ...]]],
-) -> dict[str, tuple[str, ...]]:
-    """By id, the letters of the options that the golds name, unless those are letters already."""
-    if all(key in tuple(ascii_uppercase) for *_, keys in keyed.values() for key in keys):
-        return {}
-    return dict(zip(keyed, right_letters(list(keyed.values())), strict=True))
+class _Survey(NamedTuple):
+    """What a first reading of a file shows.
+
+    Attributes:
+        missing: How many more questions its run was to have.
+        letters: By id, the letters of the options that the golds name, unless those are letters.
+    """
+
+    sizes: list[tuple[str, int]]
+    missing: int
+    golds: list[Any]
+    letters: dict[str, tuple[str, ...]]
+
+
+def _survey(file: SampleFile, questions: Iterable[PoolQuestion]) -> _Survey:
+    sizes, golds, keyed = [], [], {}
+    for question in questions:
+        id, gold = str(question.id), gold_answers(question.gold)
+        sizes.append((id, len(question.traces)))
+        golds.extend(gold)
+        if gold and question.options:
+            keyed[id] = f"{file.path}, question {id}", Options(tuple(question.options)), gold
+    letters = {}
+    if not all(key in tuple(ascii_uppercase) for *_, keys in keyed.values() for key in keys):
+        letters = dict(zip(keyed, right_letters(list(keyed.values())), strict=True))
+    return _Survey(sizes, max(file.planned - len(dict(sizes)), 0), golds, letters)
 
 
 def _matched(file: SampleFile, asked: dict[str, Question]) -> Iterable[PoolQuestion]:
@@ -267,25 +270,10 @@ def _matched(file: SampleFile, asked: dict[str, Question]) -> Iterable[PoolQuest
 async def _score(
     question: PoolQuestion, extractor: Extractor, rereads: bool, model: str | None
 ) -> ScoredQuestion:
+    """Group and score a question's traces. If it `rereads`, the file's own answers are ignored."""
     options, gold = tuple(question.options or ()), gold_answers(question.gold)
     traces = [ScoredTrace(trace, trace.length) for trace in question.traces]
-    replies: dict[ScoredTrace, str] = {}
-    stated: dict[str, Any] = {}  # The answers that the file gives, by the reply made up for each.
-    for trace in (trace for trace in traces if trace.recorded.outcome is Status.FINISHED):
-        recorded = trace.recorded
-        if recorded.text is not None and (rereads or recorded.answer is msgspec.UNSET):
-            replies[trace] = recorded.text
-        elif recorded.group is not None and not rereads:
-            trace.group, trace.answer = ("recorded", recorded.group), recorded.answer
-        elif is_answer(recorded.answer):
-            replies[trace] = _as_reply(recorded.answer)
-            stated[replies[trace]] = recorded.answer
-    readings = await _read([text for text, _ in Counter(replies.values()).most_common()], extractor)
-    for trace, text in replies.items():
-        trace.group, trace.answer = readings[text]
-        if trace.group is None and text in stated and not rereads:  # The file calls it an answer.
-            trace.group, trace.answer = ("unread", text), stated[text]
-
+    await _group([t for t in traces if t.recorded.outcome is Status.FINISHED], extractor, rereads)
     verdicts: dict[str, bool | None] = {}
     first_wording: dict[Hashable, Any] = {}
     for trace in (trace for trace in traces if trace.group is not None):
@@ -299,6 +287,26 @@ async def _score(
     return ScoredQuestion(
         str(question.id), question.question or "", options, gold, traces, extractor, model
     )
+
+
+async def _group(traces: Sequence[ScoredTrace], extractor: Extractor, rereads: bool) -> None:
+    """Set each trace's group and answer: from its text, or from those that the file gives."""
+    replies: dict[ScoredTrace, str] = {}
+    stated: dict[str, Any] = {}  # The answers that the file gives, by the reply made up for each.
+    for trace in traces:
+        recorded = trace.recorded
+        if recorded.text is not None and (rereads or recorded.answer is msgspec.UNSET):
+            replies[trace] = recorded.text
+        elif recorded.group is not None and not rereads:
+            trace.group, trace.answer = ("recorded", recorded.group), recorded.answer
+        elif is_answer(recorded.answer):
+            replies[trace] = _as_reply(recorded.answer)
+            stated[replies[trace]] = recorded.answer
+    readings = await _read([text for text, _ in Counter(replies.values()).most_common()], extractor)
+    for trace, text in replies.items():
+        trace.group, trace.answer = readings[text]
+        if trace.group is None and text in stated and not rereads:  # The file calls it an answer.
+            trace.group, trace.answer = ("unread", text), stated[text]
 
 
 async def _read(replies: Sequence[str], extractor: Extractor) -> dict[str, tuple[Hashable, Any]]:

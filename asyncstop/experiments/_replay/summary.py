@@ -1,24 +1,27 @@
-"""A replay's figures, with their intervals, and the cheapest policy within an accuracy loss."""
+"""A replay's results with their intervals, as a table and a figure, and the cheapest policy."""
 
 import base64
-import io
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from asyncstop import _checks
 from asyncstop.errors import SetupError
-from asyncstop.experiments._plotting import write_figure
+from asyncstop.experiments import _plotting
+from asyncstop.experiments._bootstrap import Array, interval, resampled_sums
+from asyncstop.experiments._replay.baselines import fixed_size, in_full
 from asyncstop.experiments.tables import Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_RESAMPLES, _AT_ONCE = 2000, 100
+_RESAMPLES = 2000
+_GREY = "0.55"
 
 
 class Sums(NamedTuple):
@@ -55,18 +58,12 @@ class Estimate:
         tops, bottoms = np.asarray(top), np.asarray(bottom)
         if not bottoms[0]:
             return cls(0.0, 0.0, 0.0)
-        ratios = tops[bottoms > 0] / bottoms[bottoms > 0]
-        return cls(float(ratios[0]), *np.quantile(ratios, [0.025, 0.975]).tolist())
+        return cls(*interval(tops[bottoms > 0] / bottoms[bottoms > 0]))
 
 
-def resampled_totals(sums: NDArray[np.float64]) -> NDArray[np.float64]:
+def resampled_totals(sums: Array) -> Array:
     """The total over the questions (the first axis), followed by its bootstrap resamples (last)."""
-    count, dice = len(sums), np.random.default_rng(0)
-    totals = [sums.sum(axis=0, keepdims=True)]
-    for _ in range(_RESAMPLES // _AT_ONCE):
-        draws = dice.integers(count, size=(_AT_ONCE, count))
-        totals.append(np.tensordot([np.bincount(d, minlength=count) for d in draws], sums, 1))
-    return np.moveaxis(np.concatenate(totals), 0, -1)
+    return resampled_sums(np.moveaxis(sums, 0, -1), np.random.default_rng(0), _RESAMPLES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +128,7 @@ class Replay(list[Comparison]):
     def __init__(
         self,
         policies: Sequence[str],
-        sums: NDArray[np.float64],
+        sums: Array,
         budget: int,
         against: str | None,
         notes: Sequence[str],
@@ -148,8 +145,7 @@ class Replay(list[Comparison]):
     def _repr_html_(self) -> str:
         shown = self.table()._repr_html_()
         with suppress(SetupError):  # matplotlib is optional.
-            write_figure(self.figure(), image := io.BytesIO(), "svg")
-            data = base64.b64encode(image.getvalue()).decode()
+            data = base64.b64encode(_plotting.figure_svg(self.figure()).encode()).decode()
             shown += f'<img alt="The table as a figure" src="data:image/svg+xml;base64,{data}">'
         return shown
 
@@ -188,9 +184,7 @@ class Replay(list[Comparison]):
 
     def figure(self) -> "Figure":
         """Accuracy and latency against tokens, as a matplotlib figure."""
-        from asyncstop.experiments._replay.figure import draw  # It imports this module.
-
-        return draw(self)
+        return _draw(self)
 
     def cheapest(self, max_loss: float, among: Collection[str] | None = None) -> Cheapest | None:
         """The policy with the fewest tokens that loses at most `max_loss` points, if any does.
@@ -224,7 +218,7 @@ class Replay(list[Comparison]):
         chosen, held_out = min(passing, key=lambda p: p[0].output_tokens + p[0].prompt_tokens)
         return Cheapest(chosen.policy, loss(held_out, errors=0) <= max_loss, chosen, held_out)
 
-    def _compare(self, sums: NDArray[np.float64]) -> list[Comparison]:
+    def _compare(self, sums: Array) -> list[Comparison]:
         *policies, whole = (Sums(*each) for each in resampled_totals(sums))
         other = whole if self.against is None else policies[self._policies.index(self.against)]
         return [
@@ -235,6 +229,7 @@ class Replay(list[Comparison]):
 
 def _comparison(name: str, ours: Sums, whole: Sums, other: Sums) -> Comparison:
     total = Sums(*np.array(ours)[:, 0].tolist())
+    scored = ours.right + ours.wrong
     lost = Estimate.of_ratio(100 * (other.right - ours.right), ours.labelled)
     return Comparison(
         policy=name,
@@ -249,11 +244,62 @@ def _comparison(name: str, ours: Sums, whole: Sums, other: Sums) -> Comparison:
         prompt_tokens=total.prompt_tokens / total.runs,
         abstained=int(total.abstained),
         coverage=Estimate.of_ratio(ours.answered, ours.runs),
-        risk=Estimate.of_ratio(ours.wrong, ours.right + ours.wrong)
-        if total.right + total.wrong
-        else None,
+        risk=Estimate.of_ratio(ours.wrong, scored) if total.right + total.wrong else None,
     )
 
 
 def _cell(figure: Estimate | float | None, spec: str) -> str:
     return "-" if figure is None else format(figure, spec)
+
+
+def plot_replay(rows: Sequence[Comparison], path: str | Path) -> None:
+    """Save a point for each policy, with its intervals, as SVG, PNG or PDF by `path`'s suffix."""
+    _plotting.save_figure(_draw(rows), path)
+
+
+def _draw(rows: Sequence[Comparison]) -> "Figure":
+    """Accuracy, if there are gold answers, and latency, each against tokens."""
+    accuracies = [_paired_accuracy(r.accuracy, r.lost) for r in rows if r.accuracy and r.lost]
+    figure = _plotting.new_figure(9.6 if accuracies else 6.4, 3.8 + 0.12 * len(rows))
+    *left, timing = figure.subplots(1, 2 if accuracies else 1, squeeze=False)[0]
+    if accuracies and rows[0].lost:
+        _panel(left[0], rows, accuracies, "Accuracy, %")
+        other = accuracies[0].value + rows[0].lost.value
+        lost = left[0].secondary_yaxis("right", (lambda y: other - y, lambda y: other - y))
+        lost.set_ylabel("Points lost")
+    latencies = [row.latency for row in rows]
+    _panel(timing, rows, latencies, "Latency, relative to the whole budget at once")
+    timing.set_yscale("log", base=2)
+    timing.yaxis.set_major_formatter("{x:g}")
+    figure.suptitle(f"{rows[0].runs:,} replayed runs, with 95% intervals", x=0.01, ha="left")
+    legend = timing.get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=1 + len(left), frameon=False)
+    return figure
+
+
+def _paired_accuracy(accuracy: Estimate, lost: Estimate) -> Estimate:
+    """The accuracy in percent, with the paired interval of the points lost."""
+    other = 100 * accuracy.value + lost.value
+    return Estimate(other - lost.value, other - lost.high, other - lost.low)
+
+
+def _panel(axes: Any, rows: Sequence[Comparison], heights: Sequence[Estimate], title: str) -> None:
+    """A marker with error bars for each policy. A grey line joins the fixed votes."""
+    fixed: list[tuple[float, float]] = []
+    for index, (row, y) in enumerate(zip(rows, heights, strict=True)):
+        x, style = row.tokens, _plotting.point_style(index - len(fixed))
+        if size := fixed_size(row.policy):
+            style = {"marker": ".", "color": _GREY}
+            fixed.append((x.value, y.value))
+            axes.annotate(size, fixed[-1], (4, -10), textcoords="offset points", color=_GREY)
+        else:
+            differ = f" ({row.differ:,} answers differ)" if row.differ else ""
+            style["label"] = _plotting.literal(in_full(row.policy)) + differ
+        axes.plot(x.value, y.value, **style)
+        for bar in (([x.low, x.high], [y.value] * 2), ([x.value] * 2, [y.low, y.high])):
+            axes.plot(*bar, color=style["color"], linewidth=1, alpha=0.6)
+    if fixed:
+        axes.plot(*zip(*sorted(fixed), strict=True), color=_GREY, linewidth=1, label="fixed votes")
+    _plotting.label_axes(axes, "Tokens, relative to the whole budget", title)
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_formatter("{x:.0%}")
