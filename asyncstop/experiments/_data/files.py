@@ -26,7 +26,7 @@ DATASETS: dict[str, tuple[str, str | None, str]] = {
 }
 """Each data set's repository on the Hugging Face Hub, its subset and its split."""
 
-_GAP = re.compile(r"[\s,]*")
+_NEXT_VALUE = re.compile(r"[^\s,]")
 
 
 def read_rows(path: Path, layout: Layout) -> Rows:
@@ -92,31 +92,27 @@ def _text(data: bytes) -> str:
 def _json(text: str, asked: set[str]) -> Rows:
     """Objects that follow one another, are in an array, or are inside the file's one object."""
     decoder = json.JSONDecoder()
-    start, line, depth = 0, 1, 0
-    while (after := _skip_gap(text, start)) < len(text):
-        line += text.count("\n", start, start := after)
-        if text[start] == "[]"[depth]:
-            depth, start = 1 - depth, start + 1
+    start = end = depth = 0
+    line = 1
+    while found := _NEXT_VALUE.search(text, end):
+        line += text.count("\n", start, found.start())
+        is_first, start = end == 0, found.start()
+        if found[0] == "[]"[depth]:
+            depth, end = 1 - depth, found.end()
             continue
         try:
             row, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             # An unclosed object is noticed only on the next line, so name where it began too.
-            found = text[start : start + 40]
-            raise ValueError(f"line {line}: not valid JSON ({error}): {found!r}") from None
-        alone = start == _skip_gap(text, 0) and _skip_gap(text, end) == len(text)
+            shown = text[start : start + 40]
+            raise ValueError(f"line {line}: not valid JSON ({error}): {shown!r}") from None
+        alone = is_first and not _NEXT_VALUE.search(text, end)
         if alone and isinstance(row, dict) and (inner := _inner_rows(row, asked)):
             yield from ((f"item {number}", item) for number, item in enumerate(inner, 1))
         else:
             yield f"line {line}", row
-        line += text.count("\n", start, start := end)
     if depth:
         raise ValueError(f"line {line}: the file ends before its array does")
-
-
-def _skip_gap(text: str, start: int) -> int:
-    gap = _GAP.match(text, start)
-    return gap.end() if gap else start
 
 
 def _inner_rows(whole: dict[str, Any], asked: set[str]) -> list[Any] | None:
@@ -169,5 +165,5 @@ def _arrow_rows(schema: Any, batches: Iterable[Any]) -> Rows:
             raise ValueError(TOO_LARGE)
         for row in batch.to_pylist():
             number += 1
-            named = {column: names.get(row.get(column)) for column, names in classes.items()}
+            named = {column: labels.get(row.get(column)) for column, labels in classes.items()}
             yield f"row {number}", row | named

@@ -50,90 +50,106 @@ def load_questions(
     named = str(source).partition(":")[0].lower() in DATASETS and not is_saved
     if not (named or path.exists()):
         raise ValueError(f"{source} is not a file, nor one of the data sets {', '.join(DATASETS)}")
-    headings: dict[str, str] = {}
+    reader = _Reader(layout, strict)
     try:
         rows = dataset_rows(str(source), layout.split) if named else read_rows(path, layout)
-        questions = _questions(rows, layout, LeftOut(layout) if strict else None, headings)
+        questions = reader.read(rows)
     except ValueError as error:
-        advice = _advice(headings) if layout.prompt is None else None
+        advice = reader.advice() if layout.prompt is None else None
         raise ValueError(f"{source}: {advice or error}") from None
     if not any(question.gold for question in questions):
         _log.warning(
             "%s has no gold answers, so nothing will be scored. Its columns are %.500s; %s.",
             source,
-            ", ".join(map(repr, headings.values())),
-            _advice(headings) or "if one holds them, name it with --gold",
+            ", ".join(map(repr, reader.headings.values())),
+            reader.advice() or "if one holds them, name it with --gold",
         )
     return questions
 
 
-def _advice(headings: Mapping[str, str]) -> str | None:
-    return next((text for key, text in names.ADVICE.items() if headings.keys() >= {*key}), None)
+class _Reader:
+    """Makes a question of each row, and then checks what only the whole data set can show.
+
+    Attributes:
+        headings: As in `DataRow`, for every column met so far.
+    """
+
+    def __init__(self, layout: Layout, strict: bool) -> None:
+        self.headings: dict[str, str] = {}
+        self._layout = layout
+        self._left_out = LeftOut(layout) if strict else None
+        self._questions: dict[str, Question] = {}
+        self._locations: dict[str, str] = {}
+        self._keys: dict[str, tuple[str, Options, tuple[Any, ...]]] = {}  # For `right_letters`.
+
+    def read(self, rows: Rows) -> list[Question]:
+        for location, cells in rows:
+            try:
+                self._add(location, DataRow(cells))
+            except ValueError as error:
+                raise ValueError(f"{location}: {error}") from None
+        if not self._questions:
+            raise ValueError("there are no questions in it")
+        for column in names.named_columns(self._layout):
+            if self.headings.keys().isdisjoint(map(names.plain, (column, names.root(column)))):
+                known = ", ".join(self.headings.values())
+                raise ValueError(f"there is no column {column!r}; the columns are {known:.500}")
+        if self._left_out:
+            self._left_out.refuse()
+        for id, letters in zip(self._keys, right_letters(list(self._keys.values())), strict=True):
+            self._questions[id] = replace(self._questions[id], gold=letters)
+        return list(self._questions.values())
+
+    def advice(self) -> str | None:
+        """What to do, if the columns are those of a well-known set that needs special handling."""
+        met = self.headings.keys()
+        return next((text for columns, text in names.ADVICE.items() if met >= {*columns}), None)
+
+    def _add(self, location: str, row: DataRow) -> None:
+        self.headings |= row.headings
+        layout = self._layout
+        gold_column = _gold_column(row, layout)
+        given_id = row.take(layout.id or row.first(names.ID))
+        id = str(len(self._questions) + 1) if given_id is None else as_text(given_id)
+        text, history, reply = _read_prompt(row, layout.prompt)
+        options = read_options(row, layout.options, gold_column)
+        question = Question(id, text, options.texts, (), history)
+        right = _indexed(row, layout, options) or options.right
+        cell = row.take(gold_column) if gold_column else reply
+        plural = names.plain(gold_column or "") in names.SEVERAL
+        gold = () if right else gold_answers(cell, plural=plural)
+        if options.texts and gold:  # Only the whole file tells whether 1 is the first option.
+            self._keys[id] = location, options, gold
+        else:
+            question = replace(question, gold=gold or tuple(question.letters[at] for at in right))
+        if id in self._locations:
+            raise ValueError(f"the id {id!r} is also on {self._locations[id]}")
+        self._questions[id], self._locations[id] = question, location
+        if self._left_out:
+            self._left_out.add(row, question, gold)
 
 
-def _questions(
-    rows: Rows, layout: Layout, left_out: LeftOut | None, headings: dict[str, str]
-) -> list[Question]:
-    """The checked questions. Each column that is met is added to `headings`."""
-    questions: list[Question] = []
-    locations: dict[str, str] = {}
-    keyed: dict[int, tuple[str, Options, tuple[Any, ...]]] = {}
-    for location, cells in rows:
-        try:
-            row = DataRow(cells)
-            headings |= row.headings
-            question, options, gold = _question(row, layout, str(len(questions) + 1))
-            if question.id in locations:
-                raise ValueError(f"the id {question.id!r} is also on {locations[question.id]}")
-            if left_out is not None:
-                left_out.add(row, question, gold)
-        except ValueError as error:
-            raise ValueError(f"{location}: {error}") from None
-        locations[question.id] = location
-        if gold and not question.gold:
-            keyed[len(questions)] = location, options, gold
-        questions.append(question)
-    if not questions:
-        raise ValueError("there are no questions in it")
-    for column in names.named_columns(layout):
-        if headings.keys().isdisjoint(map(names.plain, (column, names.root(column)))):
-            known = ", ".join(headings.values())
-            raise ValueError(f"there is no column {column!r}; the columns are {known:.500}")
-    if left_out is not None:
-        left_out.refuse()
-    for at, letters in zip(keyed, right_letters(list(keyed.values())), strict=True):
-        questions[at] = replace(questions[at], gold=letters)
-    return questions
-
-
-def _question(
-    row: DataRow, layout: Layout, number: str
-) -> tuple[Question, Options, tuple[Any, ...]]:
-    """A row's question, options and gold as written. `right_letters` reads an answer key later."""
-    gold_column = layout.gold or _gold_column(row, layout)
-    if gold_column and names.plain(gold_column) in map(names.plain, names.prompt_columns(layout)):
-        raise ValueError(
-            f"the prompt would show the gold answer, {{{gold_column}}}: name another column with "
-            f"--gold, or write {{{{{gold_column}}}}} for the word in braces"
-        )
-    id = row.take(layout.id or row.first(names.ID))
-    text, history, reply = _read_prompt(row, layout.prompt)
-    options = read_options(row, layout.options, gold_column)
-    question = Question(number if id is None else as_text(id), text, options.texts, (), history)
-    right = options.right
-    index_column = row.first(n for n in names.INDEX if names.plain(layout.gold or n) == n)
-    if options.texts and (index := row.take(index_column)) is not None:
-        if (at := position_from(0)(options, as_text(index))) is None:
-            raise ValueError(f"the index {index!r} is not from 0 to {len(options.texts) - 1}")
-        right = (at,)
-    cell = row.take(gold_column) if gold_column else reply
-    if right:
-        return replace(question, gold=tuple(question.letters[at] for at in right)), options, ()
-    gold = gold_answers(cell, plural=names.plain(gold_column or "") in names.SEVERAL)
-    return question if options.texts else replace(question, gold=gold), options, gold
+def _indexed(row: DataRow, layout: Layout, options: Options) -> tuple[int, ...]:
+    """The position of the right option, if a column such as ``gold_index`` gives it."""
+    column = row.first(name for name in names.INDEX if names.plain(layout.gold or name) == name)
+    if not options.texts or (index := row.take(column)) is None:
+        return ()
+    if (at := position_from(0)(options, as_text(index))) is None:
+        raise ValueError(f"the index {index!r} is not from 0 to {len(options.texts) - 1}")
+    return (at,)
 
 
 def _gold_column(row: DataRow, layout: Layout) -> str | None:
+    column = layout.gold or _usual_gold_column(row, layout)
+    if column and names.plain(column) in map(names.plain, names.prompt_columns(layout)):
+        raise ValueError(
+            f"the prompt would show the gold answer, {{{column}}}: name another column with "
+            f"--gold, or write {{{{{column}}}}} for the word in braces"
+        )
+    return column
+
+
+def _usual_gold_column(row: DataRow, layout: Layout) -> str | None:
     """The gold column, chosen by the headings, so that a blank cell means no gold answer."""
     column = next((name for name in names.GOLD if names.root(name) in row.headings), None)
     key = row.first((*names.INDEX, "correct"))
