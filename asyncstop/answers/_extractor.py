@@ -115,6 +115,52 @@ class Extractor(ABC, Generic[T_co]):
         return self
 
 
+class Unreadable(ValueError):
+    """A reply gives no answer. The message says why."""
+
+
+class Parser(Extractor[T_co]):
+    """An extractor whose one method either reads the answer or says why it cannot."""
+
+    @abstractmethod
+    def _parse(self, text: str) -> T_co:
+        """Return the answer in a reply, or raise `Unreadable`."""
+
+    def __call__(self, text: str) -> T_co | None:
+        """Return the answer in ``text``, or ``None``."""
+        try:
+            return self._parse(text)
+        except Unreadable:
+            return None
+
+    def why_unread(self, text: str) -> str:
+        """Say why ``text`` gives no answer."""
+        try:
+            self._parse(text)
+        except Unreadable as error:
+            return str(error)
+        return ""
+
+
+def likeliest(fitting: Sequence[Group]) -> Group | None:
+    """Return the first of the groups that a key fits, unless the second has as many votes.
+
+    After one ``7 cm`` and one ``7 km``, a bare ``7`` is no evidence for either.
+    """
+    tied = len(fitting) > 1 and fitting[0].votes == fitting[1].votes
+    return fitting[0] if fitting and not tied else None
+
+
+def groups_fitting(
+    key: Any, groups: Sequence[Group], equal: Callable[[Any, Any], bool]
+) -> list[Group]:
+    """Return the groups in which every member is `equal` to ``key``.
+
+    A bare ``7`` may join ``7 cm`` or ``7 km``, but it must not bring those two together.
+    """
+    return [group for group in groups if all(equal(member, key) for member in group.members)]
+
+
 def as_extractor(
     extract: Callable[[str], Awaitable[T | None] | T | None],
     *,

@@ -3,6 +3,7 @@
 import builtins
 import re
 from collections.abc import Callable, Collection, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar, cast, overload
@@ -10,11 +11,10 @@ from typing import Any, TypeVar, cast, overload
 import msgspec
 
 from asyncstop._schemas import Schema
-from asyncstop._tool_calls import MAX_DEPTH, is_too_deep
 from asyncstop._values import Comparer, FieldOptions, field_names
-from asyncstop.answers._extractor import Extractor
-from asyncstop.answers._near_json import find_json
-from asyncstop.answers._reasoning import strip_reasoning
+from asyncstop.answers._extractor import Parser, Unreadable
+from asyncstop.answers._reading.near_json import decode, find_json
+from asyncstop.answers._reading.reasoning import strip_reasoning
 
 _BLANKS = 32
 _PADDING = re.compile(rf"[\]}}](?=\s{{{_BLANKS}}})")
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, init=False)
-class JSON(Extractor[T]):
+class JSON(Parser[T]):
     """The JSON in a reply: all of it, or else the last object or array in its prose.
 
     Common mistakes are repaired, such as LaTeX or a line break in a string, single quotes and a
@@ -100,20 +100,9 @@ class JSON(Extractor[T]):
         """The JSON Schema of ``type``, as a new dict. Without a type it is empty."""
         return {} if self.type is None else _schema(self.type)
 
-    def __call__(self, text: str) -> T | None:
-        """Return the decoded answer in ``text``, or ``None``."""
-        try:
-            return cast(T, self._read(text))
-        except ValueError:
-            return None
-
     def why_unread(self, text: str) -> str:
         """Say why ``text`` gives no answer, with the validation error if there is one."""
-        try:
-            self._read(text)
-        except ValueError as error:
-            return " ".join(str(error).split())[:300]
-        return "the JSON is null or empty"
+        return super().why_unread(text) or "the JSON is null or empty"
 
     def key(self, answer: Any) -> Hashable:
         """Return the vote key for an answer: all its fields, except the ignored ones."""
@@ -134,24 +123,27 @@ class JSON(Extractor[T]):
     def _aliased(self) -> Schema:
         return Schema(self.schema or None)
 
-    def _read(self, text: str) -> Any:
+    def _parse(self, text: str) -> T:
         if self.type is not None and (answer := self._before_padding(text)) is not None:
-            return answer
+            return cast(T, answer)
         if (document := find_json(text)) is None:
-            raise ValueError("the reply has no JSON")
+            raise Unreadable("the reply has no JSON")
         if document.json is None:
             problem = "cut short" if document.after is None else "malformed"
-            raise ValueError(f"the JSON is {problem}")
-        return self._validate(document.json)
+            raise Unreadable(f"the JSON is {problem}")
+        try:
+            return cast(T, self._validate(document.json))
+        except ValueError as error:
+            raise Unreadable(" ".join(str(error).split())[:300]) from None
 
     def _before_padding(self, text: str) -> Any:
-        """The valid answer that precedes the first padding in `text`, or None."""
-        if not (padding := _PADDING.search(text)):
-            return None
-        try:
-            return self._validate(_strict_json(strip_reasoning(text[: padding.end()])))
-        except ValueError:
-            return None
+        """Return the valid answer that is all of ``text`` up to its first padding, or ``None``."""
+        padding = _PADDING.search(text)
+        document = padding and find_json(strip_reasoning(text[: padding.end()]))
+        if document and document.json and not (document.before or document.after):
+            with suppress(ValueError):
+                return self._validate(document.json)
+        return None
 
     def _validate(self, json: str) -> Any:
         value = decode(json)
@@ -181,26 +173,6 @@ class _PaddingWatcher:
             return False
         reply, self._pieces = "".join(self._pieces), None
         return self._read(reply) is not None
-
-
-def decode(json: str) -> Any:
-    """Return strict JSON as plain data.
-
-    Raises:
-        ValueError: If it is too deep, or has a number that is out of range.
-    """
-    value = msgspec.json.decode(json)
-    if is_too_deep(value):
-        raise ValueError(f"the JSON is over {MAX_DEPTH} levels deep")
-    return value
-
-
-def _strict_json(text: str) -> str:
-    """The JSON that is all of `text`, or a ValueError."""
-    document = find_json(text)
-    if document is None or document.json is None or document.before or document.after:
-        raise ValueError("the text is not one JSON value")
-    return document.json
 
 
 def _pydantic(model: Any, value: Any) -> Any:

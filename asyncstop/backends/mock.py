@@ -187,7 +187,7 @@ def _made_up(
         case {"const": value}:
             return value
         case {"anyOf": [*options]}:
-            return make(rng.choice(options))
+            return make(rng.choice([each for each in options if each != {"type": "null"}]))
         case {"type": "object"}:
             return {name: make(each) for name, each in schema.get("properties", {}).items()}
         case {"type": "array", "items": dict(items)} if depth < 6:

@@ -131,3 +131,31 @@ async def test_false_wins_a_vote():
 )
 def test_a_mark_on_a_scale(reply, expected):
     assert Label(range(1, 11))(reply) == expected
+
+
+@pytest.mark.parametrize("label", ["billing", "**billing**"])
+@pytest.mark.parametrize(
+    "frame",
+    [
+        "This is unrelated to {}.", "Answer: unrelated to {}", "It is quite distinct from {}.",
+        "That rules out {}.", "It has little to do with {}.", "The topic lies outside {}.",
+        "It would be wrong to call this {}.", "It is too vague to be {}.", "{} is irrelevant here.",
+        "People often mistake this for {}.", "Esto es ajeno a {}.", "这与{}无关。",
+    ],
+)  # fmt: skip
+def test_a_label_that_is_only_mentioned_casts_no_vote(frame, label):
+    assert TOPIC(frame.format(label)) is None
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "This ticket is related to billing.", "It should go to the billing team.",
+        "I would categorize this customer's message as a billing issue.",
+        "It appears to be an urgent billing problem.", "Billing is the best fit here.",
+        "It's not about delivery. It's about billing.", "Es un problema de billing.",
+        "It concerns billing rather than delivery.", "这属于billing问题。",
+    ],
+)  # fmt: skip
+def test_a_label_that_a_sentence_asserts(reply):
+    assert TOPIC(reply) == "billing"

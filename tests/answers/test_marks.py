@@ -160,3 +160,25 @@ async def test_no_votes_shows_the_line_that_fixes_it():
 @pytest.mark.parametrize("sign", [">>", "≫", "»"])
 def test_a_strong_preference_outranks_a_quoted_box_however_it_is_written(sign):
     assert FinalAnswer()(rf"B concludes \boxed{{3}}. My verdict is [[A{sign}B]]") == "A>>B"
+
+
+@pytest.mark.parametrize(
+    ("later", "verdict"),
+    [
+        ("I did not choose [[B>A]].", "A>B"),
+        ("It isn't [[B>A]], as B slips twice.", "A>B"),
+        ("I prefer that rather than [[B>A]].", "A>B"),
+        ("I rejected [[B>A]].", None),
+        ("[[B>A]] would overstate it.", None),
+        ("If B had shown its working, I would choose [[B>A]].", None),
+        ("On reflection, my final verdict is [[B>A]].", "B>A"),
+        ("Correction:\n[[B>A]]", "B>A"),
+    ],
+)
+def test_a_later_verdict_counts_only_if_it_is_asserted(later, verdict):
+    assert read(f"My verdict is [[A>B]]. {later}") == verdict
+
+
+def test_a_denied_verdict_or_rating_casts_no_vote():
+    assert read(r"Both reach \boxed{3}, so I did not choose [[B>A]].") is None
+    assert Number()("Rating: [[7]]. It is sound, but I would not give [[9]]") == 7

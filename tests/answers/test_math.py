@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from asyncstop.answers import Math
-from asyncstop.answers._math import pool
+from asyncstop.answers import _math as pool
 from asyncstop.errors import SetupError
 
 pytest.importorskip("math_verify")
@@ -154,7 +154,7 @@ def test_script_without_a_main_guard(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
         "import asyncio\n"
-        "from asyncstop.answers import Math\nfrom asyncstop.answers._math import pool\n"
+        "from asyncstop.answers import Math\nfrom asyncstop.answers import _math as pool\n"
         "print(asyncio.run(Math().equal('2^3', '8')), *[w.process.pid for w in pool._live])\n"
     )
     done = subprocess.run(

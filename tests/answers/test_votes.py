@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from asyncstop import Controller, answers
-from asyncstop.answers import JSON, FinalAnswer, Math, same_answer
+from asyncstop.answers import JSON, FinalAnswer, Math, Number, same_answer
 from asyncstop.testing import Script, Scripted, run_virtual
 
 LINES = Path(__file__).with_name("cases.jsonl").read_text(encoding="utf-8").splitlines()
@@ -48,6 +48,35 @@ async def test_a_bare_answer_is_no_bridge(extract, replies, tally):
     """It joins the likeliest fuller answer, and never brings two of them together."""
     result = await vote([f"Answer: {reply}" for reply in replies], extract)
     assert {each.answer: each.votes for each in result.tally} == tally
+
+
+@pytest.mark.parametrize(
+    ("replies", "votes"),
+    [
+        (["7 cm", "7 km"], [1, 1]),
+        (["7", "7 cm", "7 km", "7 centimetres"], [3, 1]),
+        (["$7 a day", "7 dollars at the market", "She has 7 left", "€7"], [3, 1]),
+    ],
+)
+async def test_number_counts_different_units_apart(replies, votes):
+    result = await vote([f"Answer: {reply}" for reply in replies], Number())
+    assert [(each.answer, each.votes) for each in result.tally] == [(7, n) for n in votes]
+
+
+@pytest.mark.parametrize(
+    ("extract", "replies", "votes"),
+    [
+        (FinalAnswer(), ["3.10", "3.1", "3.10"], [2, 1]),
+        (FinalAnswer(), ["1.1", "1.10", "1.100"], [1, 1, 1]),
+        (FinalAnswer(), ["3.10", "$3.10", "3.1 dollars"], [3]),
+        (FinalAnswer(), ["0.050", "0.05"], [2]),
+        (Number(), ["3.10", "3.1"], [2]),
+        (Math(), ["3.10", "3.1"], [2]),
+    ],
+)
+async def test_bare_numbers_that_may_be_versions_stay_apart(extract, replies, votes):
+    result = await vote([f"Answer: {reply}" for reply in replies], extract)
+    assert [each.votes for each in result.tally] == votes
 
 
 @pytest.mark.parametrize("extract", [FinalAnswer(), Math()], ids=repr)

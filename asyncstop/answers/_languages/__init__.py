@@ -8,7 +8,7 @@ spaces between its words, only as whole words. To add a language, add its file a
 import re
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 CODES = ("en", "es", "fr", "de", "pt", "it", "ru", "zh", "ja", "ko")
 
@@ -54,18 +54,24 @@ def _any_of(field: str) -> str:
     return rf"(?:(?<![^\W\d_])(?:{whole})(?![^\W\d_])|{anywhere})"
 
 
-class Phrase:
-    """A pattern in which ``<<field>>`` stands for any entry of that field, in any language.
+def phrase(template: str, flags: int = re.IGNORECASE) -> re.Pattern[str]:
+    """Return a pattern in which ``<<field>>`` stands for any entry of that field, in any language.
 
     It is compiled when first used, which keeps importing the package quick.
     """
+    return cast(re.Pattern[str], _LazyPattern(template, flags))
 
-    def __init__(self, template: str, flags: int = re.IGNORECASE) -> None:
+
+class _LazyPattern:
+    def __init__(self, template: str, flags: int) -> None:
         self._template, self._flags = template, flags
 
+    def __getattr__(self, name: str) -> Any:
+        vars(self)[name] = method = getattr(self._compiled, name)
+        return method
+
     @cached_property
-    def pattern(self) -> re.Pattern[str]:
-        """The compiled pattern."""
+    def _compiled(self) -> re.Pattern[str]:
         source = re.sub(r"<<(\w+)>>", lambda field: _any_of(field[1]), self._template)
         return re.compile(source, self._flags)
 

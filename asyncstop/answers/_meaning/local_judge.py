@@ -19,9 +19,9 @@ from typing import NamedTuple
 import anyio
 from anyio.lowlevel import RunVar
 
+from asyncstop.answers._extractor import Ask
 from asyncstop.answers._languages import guess_language
-from asyncstop.answers._meaning.comparing import adds_an_item
-from asyncstop.answers._meaning.statement import Statement
+from asyncstop.answers._meaning.statement import Statement, adds_an_item
 from asyncstop.errors import SetupError, TraceError
 
 DEFAULT_MODEL = "cross-encoder/nli-deberta-v3-small"
@@ -44,12 +44,12 @@ class LocalJudge:
     """Compares with one candidate at a time, since each costs a pass of the model.
 
     Attributes:
-        in_run: Whether it is judging for a vote. If so, a failure is recorded instead of raised.
+        ask: Set if it is judging for a vote. A failure is then recorded instead of raised.
         problems: The failures in that vote.
     """
 
     model: str
-    in_run: bool = False
+    ask: Ask | None = None
     problems: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -66,7 +66,7 @@ class LocalJudge:
                 if await self._same(reply, candidate):
                     return index
             except RuntimeError as error:  # what torch raises, as when it is out of memory
-                if not self.in_run:
+                if not self.ask:
                     raise TraceError(f"the local judge failed: {error}") from error
                 self.problems.append(f"the local judge failed with {error}")
         return None

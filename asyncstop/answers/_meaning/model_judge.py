@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncstop.answers._extractor import Ask
 from asyncstop.answers._meaning.statement import Statement
-from asyncstop.answers._reasoning import strip_reasoning
+from asyncstop.answers._reading.reasoning import strip_reasoning
 from asyncstop.errors import AsyncstopError
 from asyncstop.results import Status, Trace
 from asyncstop.sources import Chunk, Finish, Model, Source, TraceRequest

@@ -1,1 +1,1 @@
-"""Find the part of a reply that gives its answer. Start at `reply.py`."""
+"""The parts from which `replies.py` finds the answer in a reply. Start at `marks.py`."""

@@ -6,8 +6,9 @@ from enum import IntEnum, auto
 from functools import cache
 from typing import NamedTuple
 
-from asyncstop.answers._languages import Phrase, words
-from asyncstop.answers._reading.extent import MAX_ANSWER, answer_at
+from asyncstop.answers._languages import phrase, words
+from asyncstop.answers._normalise.markup import MAX_ANSWER
+from asyncstop.answers._reading.sentences import answer_at
 
 _MAX_HITS = 100
 _MAX_LABELLED_WORDS = 12  # a longer sentence after "Answer:" may be the start of the working
@@ -57,7 +58,7 @@ PLACEHOLDER = re.compile(
 )
 """Matches a placeholder copied from the instruction, such as ``<answer>``."""
 
-CONCLUDES = Phrase(r"(?:^|[\n.!,;])\W*<<therefore>>,? [\w ]{0,16}$|<<final>>[ *_]*$")
+CONCLUDES = phrase(r"(?:^|[\n.!,;])\W*<<therefore>>,? [\w ]{0,16}$|<<final>>[ *_]*$")
 """The words before a cue that draws a conclusion, as in "So the" and "the final"."""
 
 CANDIDATE = r"(?:Assistant|Response|Output) \(?"
@@ -65,27 +66,27 @@ CANDIDATE = r"(?:Assistant|Response|Output) \(?"
 
 _CHOICE = re.compile(rf"\W*(?:{CANDIDATE}[ABab12]\b|[AB](?: ?[<>=]+ ?[AB])?\W*$|[Tt]ie\b)")
 _LABEL = re.compile(r"[*_ \t]*+[:\uff1a]")
-_AFTER_NOUN = Phrase(
+_AFTER_NOUN = phrase(
     r"[*_ \t}]*+(?:\([^()\n]{1,40}\)[*_ ]*+)?(?:,? ?<<after_answer>>,?[*_ ]*+){0,2}?"
     r"(?:(?P<label>[:\uff1a=\uff1d】]+|\](?!\()|[-\u2013—→](?= ))"
     r"|(?P<heading>\r?\n|\.?(?<=[ .])(?= ?-?\d+\.?$))"
     r"|<<is>>(?:[*_ \t]*+[:\uff1a])?)"
 )
-_HEADING = Phrase(r"[^\w\n]*(?:(?:the )?(?:<<final>>|correct) ?)?")
+_HEADING = phrase(r"[^\w\n]*(?:(?:the )?(?:<<final>>|correct) ?)?")
 _IN_A_SENTENCE = re.compile(r"\w,? (?:the|an?|my|our|this) (?!final)[a-z *]*$")
-_SOMEONE_ELSES = Phrase(r"(?:<<supposing>>(?: [\w']+){0,3}|<<other_answer>>|</)[ *_]*$")
-_OWN = Phrase(
+_SOMEONE_ELSES = phrase(r"(?:<<supposing>>(?: [\w']+){0,3}|<<other_answer>>|</)[ *_]*$")
+_OWN = phrase(
     r"(?:^|[^a-z\d\s'\u2019-]|\s[-']|<<own_answer_after>>)[ *_]*(?:<<own_answer>>[ *_]+)*$"
 )
 _NEW_LABEL = re.compile(r"(?:\b[a-z]+|\d|[^\0-\x7f]) [A-Z]$")
-_DENIAL = Phrase(r"<<denial>>[*_ ]*")
+_DENIAL = phrase(r"<<denial>>[*_ ]*")
 _DENYING_VERB = re.compile(r"n.t\b|\bn(?:o|on|ão) |\bn['\u2019]|不", re.IGNORECASE)
-_ASSESSMENT = Phrase(
+_ASSESSMENT = phrase(
     r"(?:(?:indeed|also|still|not) )?<<assessment>>(?:$|[,.!。]| (?:and|as|given)\b| ?<<because>>)"
 )
-_REMARK = Phrase(r"(?:(?:indeed|also|still) )?<<remark>>")
+_REMARK = phrase(r"(?:(?:indeed|also|still) )?<<remark>>")
 _DESCRIPTION = re.compile(r"(?!(?:yes|no|true|false|[a-j])[,.]|option )[a-z][a-z ,'-]+[.!]?")
-_OPENING = Phrase(r"\W*<<opening>>")
+_OPENING = phrase(r"\W*<<opening>>")
 _SUM = re.compile(r"\d ?[-+*/x\u00d7] ?\$?\d.*=|^(?:[A-Za-z']+ ){2,}\$?\d")
 
 
@@ -105,12 +106,12 @@ def cues(reply: str) -> Iterator[Mark]:
     later = None  # the nearest later cue that has an answer
     for at, noun in _nouns(folded):
         end = at + len(noun)
-        cue = _LABEL.match(reply, end) or _AFTER_NOUN.pattern.match(reply, end, end + 200)
+        cue = _LABEL.match(reply, end) or _AFTER_NOUN.match(reply, end, end + 200)
         if not cue:
             continue
         line = folded[max(at - 80, 0) : at].rpartition("\n")[2]
         form = "label" if cue.re is _LABEL else cue.lastgroup
-        if form == "heading" and not _HEADING.pattern.fullmatch(line):
+        if form == "heading" and not _HEADING.fullmatch(line):
             continue
         mark = Mark("", at, Rank.UNREADABLE, words("answer")[noun])
         is_own = _is_own(line, reply[max(at - 20, 0) : at + 1], mark.language)
@@ -138,7 +139,7 @@ def cues(reply: str) -> Iterator[Mark]:
 
 def is_assessment(text: str) -> bool:
     """Say whether an answer is a word such as "correct", which may only comment on another."""
-    return bool(_ASSESSMENT.pattern.match(text.strip("*_$.。 ")))
+    return bool(_ASSESSMENT.match(text.strip("*_$.。 ")))
 
 
 def _label_rank(reply: str, at: int, line: str, text: str) -> Rank:
@@ -148,7 +149,7 @@ def _label_rank(reply: str, at: int, line: str, text: str) -> Rank:
         return Rank.UNREADABLE if steps else Rank.EXPLICIT
     if rest := reply[start + len(text) : start + len(text) + MAX_ANSWER]:
         calculates = at < len("### **Final ") and _SUM.search(text) and re.search(r"\d", rest)
-        if calculates or _OPENING.pattern.match(text):
+        if calculates or _OPENING.match(text):
             return Rank.UNREADABLE
         if text.count(" ") >= _MAX_LABELLED_WORDS:
             return Rank.PROSE
@@ -157,9 +158,9 @@ def _label_rank(reply: str, at: int, line: str, text: str) -> Rank:
 
 def _prose_rank(reply: str, at: int, line: str, text: str) -> Rank:
     """Rank the text after "the answer is", which may only describe the answer."""
-    if _REMARK.pattern.match(text.strip("*_$.。 ")):
+    if _REMARK.match(text.strip("*_$.。 ")):
         return Rank.UNREADABLE
-    if not _DESCRIPTION.fullmatch(text) or CONCLUDES.pattern.search(line) or "correct" in line:
+    if not _DESCRIPTION.fullmatch(text) or CONCLUDES.search(line) or "correct" in line:
         return Rank.PROSE
     return Rank.WEAK if reply.endswith(text) else Rank.UNSURE
 
@@ -173,10 +174,10 @@ def _is_own(line: str, written: str, language: str | None) -> bool:
     """
     if not line.strip("*_# "):
         return True
-    if _SOMEONE_ELSES.pattern.search(line):
+    if _SOMEONE_ELSES.search(line):
         return False
     # In English, only known adjectives pass: "the final answer", but not "the intuitive answer".
-    return language != "en" or bool(_OWN.pattern.search(line) or _NEW_LABEL.search(written))
+    return language != "en" or bool(_OWN.search(line) or _NEW_LABEL.search(written))
 
 
 def _is_judgement(noun: str, form: str | None, text: str, folded: str) -> bool:
@@ -187,7 +188,7 @@ def _is_judgement(noun: str, form: str | None, text: str, folded: str) -> bool:
 
 
 def _denied(cue: str, text: str) -> str | None:
-    if denial := _DENIAL.pattern.match(text):
+    if denial := _DENIAL.match(text):
         return text[denial.end() :].strip("*_$. ") or text
     return text if _DENYING_VERB.search(cue[-12:]) else None
 

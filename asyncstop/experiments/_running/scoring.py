@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from asyncstop._typed.forms import Form
+from asyncstop._typed import Form
 from asyncstop.answers import Choice, FinalAnswer, Math, as_extractor, same_answer
 from asyncstop.experiments._running.store import Outcome
 from asyncstop.results import Result

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from asyncstop._typed.forms import Form
+from asyncstop._typed import Form
 from asyncstop.experiments._data.questions import Question, balance, refuse_fixed_gold, sample
 from asyncstop.experiments._running.config import Config, ResolvedConfig
 from asyncstop.experiments._running.scoring import default_extract

@@ -5,11 +5,12 @@ answer. Libraries that repair JSON do both, and read the ``\\t`` of ``\\times`` 
 """
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from asyncstop.answers._reasoning import strip_reasoning
+from asyncstop._tool_calls import MAX_DEPTH, is_too_deep
+from asyncstop.answers._reading.reasoning import strip_reasoning
 
 _MAX_TOKENS = 200_000  # limits the search through prose, the only step that is not at C speed
 
@@ -77,6 +78,18 @@ def find_json(text: str) -> Document | None:
         return document
     fenced = _FENCED.fullmatch(reply, max(reply.rfind("```", 0, -3), 0))
     return _as_document(fenced[1]) if fenced else None
+
+
+def decode(json: str) -> Any:
+    """Return strict JSON as plain data.
+
+    Raises:
+        ValueError: If it is too deep, or has a number that is out of range.
+    """
+    value = msgspec.json.decode(json)
+    if is_too_deep(value):
+        raise ValueError(f"the JSON is over {MAX_DEPTH} levels deep")
+    return value
 
 
 def _as_document(text: str) -> Document | None:

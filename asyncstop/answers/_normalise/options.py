@@ -2,10 +2,10 @@
 
 import re
 
-from asyncstop.answers._languages import Phrase
-from asyncstop.answers._values.numbers import Writing
+from asyncstop.answers._languages import phrase
+from asyncstop.answers._normalise.numbers import Writing
 
-_NAMED = Phrase(r"<<option>>:? ?(?=[(\[]?(?-i:[A-Z])(?![A-Za-z])|[(\[]?[a-j][)\]]?$)")
+_NAMED = phrase(r"<<option>>:? ?(?=[(\[]?(?-i:[A-Z])(?![A-Za-z])|[(\[]?[a-j][)\]]?$)")
 _MARKED = re.compile(
     r"""(?: [(\[{【]{1,2}([A-Za-z])[)\]}】]{1,2}$ | \$([A-J])$ | ([A-Ja-j])\)(?:$|\ )
           | [(\[]([A-Z])[)\]](?![-+*/=^(]|\ [-+*/=^]\ ?(?:[a-z]\b|\())
@@ -23,11 +23,11 @@ _NAME_IN_A_CLAUSE = re.compile(
     r"[A-Z][a-z]{3,} (?:was|wrote|won|[a-z]+ed) |[a-z]+(?:us|is|ae|ans|um) "
 )
 _COMMON_NOUN = re.compile(r"[A-Za-z]{4,}(?:ment|logy|[ts]ion|ism|ity|ness|ive|ical|ous)s?\b")
-_ANOTHER = Phrase(r"(?:^\W*|(?:[,;/&]|<<and>>|<<or>>)(?: \w+)? )(?-i:\(?([A-Ja-j])\)|([A-J])[.:] )")
-_JOINED = Phrase(
+_ANOTHER = phrase(r"(?:^\W*|(?:[,;/&]|<<and>>|<<or>>)(?: \w+)? )(?-i:\(?([A-Ja-j])\)|([A-J])[.:] )")
+_JOINED = phrase(
     r"\W*(?:<<and>>|<<or>>|then)(?: \w+)? ?\(?(?-i:[A-J])\b|\W*is (?:not|incorrect|wrong)\b"
 )
-_SEPARATOR = Phrase(r"<<option>>|(?-i:(?![A-Z]))<<and>>|\bboth\b|[,;&()、 ]")
+_SEPARATOR = phrase(r"<<option>>|(?-i:(?![A-Z]))<<and>>|\bboth\b|[,;&()、 ]")
 
 
 def is_letter(answer: str) -> bool:
@@ -40,7 +40,7 @@ def read_letter(text: str, writing: Writing | None = None) -> str | None:
 
     ``A. Lincoln`` may be a name, so it is an option only in a reply that mentions options.
     """
-    if named := _NAMED.pattern.match(text):
+    if named := _NAMED.match(text):
         text = text[named.end() :]
         if re.fullmatch(r"[A-Za-z]", text) or re.match(r"[A-Z][.,] (?![A-Z]\b)", text):
             return text[0].upper()
@@ -52,7 +52,7 @@ def read_letter(text: str, writing: Writing | None = None) -> str | None:
             return None
     else:
         return None
-    if rest and (_JOINED.pattern.match(rest) or _goes_on_to_a_later_letter(letter, rest)):
+    if rest and (_JOINED.match(rest) or _goes_on_to_a_later_letter(letter, rest)):
         return None
     return letter.upper()
 
@@ -69,7 +69,7 @@ def several_letters(answer: str) -> str | None:
     """Return the options of ``C and A`` in order, as ``AC``. A ranking keeps its own order."""
     if not re.search(r"[A-J]\b.*\b[A-J]|[A-J][^\0-\x7f][A-J]|^[A-J]+$", answer) or len(answer) > 80:
         return None
-    letters = _SEPARATOR.pattern.sub("", answer)
+    letters = _SEPARATOR.sub("", answer)
     if not re.fullmatch("[A-J]{2,}", letters) or len(set(letters)) < len(letters):
         return None
     ordered = "".join(sorted(letters))
@@ -92,6 +92,6 @@ def _goes_on_to_a_later_letter(letter: str, rest: str) -> bool:
         return True
     return any(
         (other[1] or other[2]) > letter or not other.start()
-        for other in _ANOTHER.pattern.finditer(rest)
+        for other in _ANOTHER.finditer(rest)
         if (other[1] or other[2]).isupper() == letter.isupper()
     )

@@ -1,17 +1,15 @@
-"""Find where an answer that starts in the middle of a reply ends."""
+"""Read the sentence around an answer: where the answer ends, and whether it is asserted."""
 
 import re
+from enum import Enum, auto
 
-from asyncstop.answers._languages import Phrase
+from asyncstop.answers._languages import UNSPACED, phrase
+from asyncstop.answers._normalise.markup import MAX_ANSWER
 
-MAX_ANSWER = 1000
-"""The longest answer, in characters. A longer one is unreadable, never truncated."""
-
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _STOP = re.compile(r"(?<!\.)(?<!\\right)(?:\.|(?<=[^\W\d]{2})!)[*_\"”]*(?=\s+\S)|[。\uff01]")
 _LAST_WORD = re.compile(r"(?:\d )?[^\s(*]{0,30}$")  # with its number, as the K of 5 K is no initial
-_ABBREVIATION = Phrase(r"<<abbreviation>>|[^\W\d](?:\.[^\W\d])*")
-_NEW_SENTENCE = Phrase(r"\W*<<sentence_start>>(?:\W*$|[,:']| (?-i:(?![A-Z][a-z])))")
+_ABBREVIATION = phrase(r"<<abbreviation>>|[^\W\d](?:\.[^\W\d])*")
+_NEW_SENTENCE = phrase(r"\W*<<sentence_start>>(?:\W*$|[,:']| (?-i:(?![A-Z][a-z])))")
 _MONTH_OR_NAME = re.compile(r"[^\W\d]+(?: \d{4}| [A-Z]|,)")
 
 _PAIRS = {
@@ -32,7 +30,7 @@ _PLAIN_VALUE = re.compile(r"[*_ ]*+(-?\d{1,50}|[A-J]|\([A-J]\))[*_]*+\.?[ \r]*+(
 _LEAD_IN = re.compile(r"(?:[*_]++(?=\s)|\n> (?=[^\s\])}>])|\s)*+")
 _DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|```.*?```", re.DOTALL)
 _END_TAG = re.compile(r"</(?![biu]>|strong>|em>|su[bp]>)\w+>|<eo[a-z]>|\[/[A-Z]+\]|<\|")
-_GOES_ON = Phrase(r"(?:[,;+=]| <<and>>| <<or>>)$")
+_GOES_ON = phrase(r"(?:[,;+=]| <<and>>| <<or>>)$")
 _BULLETED = re.compile(r"[*_ \r]*+\n\s*+((?: *+(?:[-*•]|\d\d?[.)]) .*+\n?)+)")
 _OPTIONS = re.compile(r"[*_ \r]*+\n\s*+((?:[*(]*+[A-J][.)] .*+\n?){2,})")
 _ITEM = re.compile(
@@ -60,7 +58,7 @@ def answer_at(reply: str, start: int, before: str) -> str | None:
         text = display[0]
     else:
         line, *below = _END_TAG.split(rest, maxsplit=1)[0].split("\n")
-        while below and below[0].strip() and _GOES_ON.pattern.search(line.rstrip()[-12:]):
+        while below and below[0].strip() and _GOES_ON.search(line.rstrip()[-12:]):
             line = f"{line.rstrip()} {below.pop(0)}"
         text = first_sentence(_inside_wrappers(before, line)).strip()
         if below and (not text.strip("\\]$*") or text.rstrip("*").endswith((":", "\uff1a"))):
@@ -98,16 +96,6 @@ def last_line(reply: str) -> str:
     return line.strip() if len(line) <= MAX_ANSWER else ""
 
 
-def closing_brace(text: str, start: int) -> int | None:
-    """Return the index of the brace that closes the group whose content begins at ``start``."""
-    depth = 1
-    for token in _BRACE.finditer(text, start, start + MAX_ANSWER + 1):
-        depth += (token[0] == "{") - (token[0] == "}")
-        if not depth:
-            return token.start()
-    return None
-
-
 def first_sentence(line: str) -> str:
     """Return a line up to the first punctuation mark that certainly ends a sentence.
 
@@ -125,9 +113,9 @@ def first_sentence(line: str) -> str:
 def _ends_sentence(word: str, after: str) -> bool:
     if not word[-1:].isalnum():  # a bracket, or the end of a formula or of emphasis
         return True
-    if _ABBREVIATION.pattern.fullmatch(word):
+    if _ABBREVIATION.fullmatch(word):
         return False
-    if _NEW_SENTENCE.pattern.match(after):
+    if _NEW_SENTENCE.match(after):
         return True
     following = after.split()
     if len(following) < 4 or sum(each.islower() for each in following[:6]) < 2:
@@ -173,3 +161,48 @@ def _unmatched(line: str, opener: str, closer: str) -> int | None:
                 return at
             depth = max(depth - 1, 0)
     return None
+
+
+class Stance(Enum):
+    """What a sentence does with an answer that it mentions."""
+
+    ASSERTS = auto()
+    DENIES = auto()
+    UNCLEAR = auto()
+
+
+SENTENCE_END = re.compile(r"[.!?;]\s|[\n。]")
+DOUBT = phrase(r"<<negation>>|n['\u2019]t\b|<<hedge>>|<<or>>")
+
+_GAP = r"""[\s*_"'`“”「」()\[\]]*+"""
+_NEUTRAL = r"(?:<<connecting>>|<<filler>>|<<option>>)"
+_UP_TO_IT = rf"(?>{_GAP}(?:<<asserting>>|<<is>>|{_NEUTRAL})){{0,8}}{_GAP}"
+_DENIED = phrase(rf"(?:<<negation>>|n['\u2019]t|\bthan){_UP_TO_IT}$")
+_INTRODUCED = phrase(
+    rf"(?:(?<!\bto )(?:<<asserting>>|<<is>>)|[:\uff1a=→]){_UP_TO_IT}"
+    rf"(?:(?:(?<=\ba )|(?<=\ban ))\w+{_GAP})?$"  # an adjective, as in "an urgent billing issue"
+)
+_OPENS_CLAUSE = phrase(rf"(?:^\W*|[,\uff0c—]| - |<<therefore>>)(?>{_GAP}{_NEUTRAL}){{0,4}}{_GAP}$")
+_APPROVED = phrase(rf"(?>{_GAP}{_NEUTRAL}){{0,3}}(?:[^\w\n]*(?:[.,;!。\n]|$)|{_GAP}<<approving>>)")
+_DOUBT_AFTER = phrase(
+    r"[*_\"'`”)]*+(?:[?:/]|,? ?<<or>>| (?:<<is>>|does|would) ?(?:<<negation>>|n't|wrong|incorrect))"
+    rf"|[*_\"'`”)]*+ (?:isn|doesn)['\u2019]t|[^.!\n]*\?|[{UNSPACED}]{{0,8}}?<<negation>>"
+)
+
+
+def stance(mention: re.Match[str]) -> Stance:
+    """Say whether the sentence around a match gives it as the answer.
+
+    There are too many ways to reject an answer to list them: "unrelated to", "apart from", "wrong
+    to call it". So a mention is asserted only if known words introduce it, as in "is clearly a
+    billing issue", or if it opens a clause that approves of it. Any other wording is unclear.
+    """
+    text, (start, end) = mention.string, mention.span()
+    before = SENTENCE_END.split(text[max(start - 200, 0) : start])[-1]
+    lead, after = before[-100:], text[end : end + 200]
+    if _DENIED.search(lead):
+        return Stance.DENIES
+    if DOUBT.search(before) or _DOUBT_AFTER.match(after):
+        return Stance.UNCLEAR
+    asserts = _INTRODUCED.search(lead) or (_OPENS_CLAUSE.search(lead) and _APPROVED.match(after))
+    return Stance.ASSERTS if asserts else Stance.UNCLEAR

@@ -1,4 +1,4 @@
-"""Turn an answer as written into one string for all the ways of writing it.
+"""Turn an answer as written into a canonical string, and that into the key that is counted.
 
 Only what is known not to matter is dropped, and anything not understood stays in the answer. That
 may split one answer's votes, which costs traces. A guess could merge two answers, which could
@@ -7,32 +7,39 @@ change the result.
 
 import re
 from fractions import Fraction
+from typing import Any, NamedTuple
 
-from asyncstop.answers._languages import Phrase
-from asyncstop.answers._values.markup import plain
-from asyncstop.answers._values.numbers import Writing
-from asyncstop.answers._values.options import read_letter
-from asyncstop.answers._values.quantities import SYMBOL, Quantity, qualifiers, read_quantity
+from asyncstop.answers._languages import phrase
+from asyncstop.answers._normalise.markup import plain
+from asyncstop.answers._normalise.numbers import Writing, write_number
+from asyncstop.answers._normalise.options import letter_and_name, read_letter, several_letters
+from asyncstop.answers._normalise.quantities import (
+    SYMBOL,
+    Quantity,
+    agree,
+    qualifiers,
+    read_quantity,
+)
 
 _ALREADY = re.compile(r"-?[1-9][0-9]{0,50}|[0A-Z]")
 _BEFORE_VALUE = (
     r"(?=[-$€£\d]|\\(?:frac|sqrt|pi)|\((?-i:[A-J])\)|(?-i:[A-J])$|<<option>> ?\(?(?-i:[A-J])\b)"
 )
-_FILLER = Phrase(
+_FILLER = phrase(
     rf"^(?:<<filler>>[,:、]? ?(?=\S)|(?:<<lead_in>>[,:]? ?|~ ?|\\approx ?){{1,3}}{_BEFORE_VALUE})+"
 )
-_ENDING = Phrase(r"(?<=\S),? ?<<ending>>$")
-_REASON = Phrase(r"(?<=\S),? ?<<because>>(?=.)")
+_ENDING = phrase(r"(?<=\S),? ?<<ending>>$")
+_REASON = phrase(r"(?<=\S),? ?<<because>>(?=.)")
 _FEW_WORDS = re.compile(r"(?:,? [^\W\d]+){1,3}")
 _DASH = re.compile(r" ?— ?| - (?=[A-Za-z]{2,} )")
 _ASIDE = re.compile(r" ?\(((?:[^()]|\([^()]*\))+)\)$")
-_RESTATES = Phrase(
+_RESTATES = phrase(
     r"^(?!<<or>>|\\|sqrt)(?:.*<<rounding>>|[\d .,$]+(?:(?:[-+*/=x]|\\times)[\d .,$]+)+$)"
 )
 _STRESSED = re.compile(
     r"[^*]* (?:is|are|was) \*\*([^*]+)\*\*\.?|\*\*([^*]+)\*\* (?:is|are|was) [^*]*"
 )
-_YES_NO = Phrase(r"(<<yes_no>>)(?:, ?+|、| - | ?— ?+)(?!<<yes_no>>|<<condition>>|<<or>>|\d)")
+_YES_NO = phrase(r"(<<yes_no>>)(?:, ?+|、| - | ?— ?+)(?!<<yes_no>>|<<condition>>|<<or>>|\d)")
 
 _VARIABLE = re.compile(rf"(?<![\\A-Za-z'])(?!of\b|{SYMBOL}\b)[A-Za-z]{{1,2}}(?![A-Za-z])")
 _NAME = re.compile(
@@ -64,7 +71,7 @@ def canonical(segment: str, writing: Writing | None = None) -> str | None:
         return f"{name} = {solved}"
     if quantity := _quantity(text, writing):
         return text if _has_every_digit(text, quantity) else str(quantity)
-    if verdict := _YES_NO.pattern.match(text):
+    if verdict := _YES_NO.match(text):
         return verdict[1]
     formula, unit = formula_and_unit(_result(text))
     if not any(character.isalnum() for character in formula):
@@ -84,7 +91,7 @@ def tidy(segment: str) -> str:
     text = plain(segment)
     if not re.search(r"[^\W\d_]{2}|[^\0-\x7f]|~", text):
         return text
-    said = _ENDING.pattern.sub("", _without_reason(_FILLER.pattern.sub("", text)))
+    said = _ENDING.sub("", _without_reason(_FILLER.sub("", text)))
     return text if said == text else plain(said)
 
 
@@ -107,7 +114,7 @@ def _has_every_digit(text: str, quantity: Quantity) -> bool:
 
 def _without_reason(text: str) -> str:
     """Drop the reason given for an answer, unless it qualifies a number: "which is a loss"."""
-    said, *reason = _REASON.pattern.split(text, maxsplit=1)
+    said, *reason = _REASON.split(text, maxsplit=1)
     if reason and _FEW_WORDS.fullmatch(reason[0]) and qualifiers(reason[0]) and read_quantity(said):
         return text
     return said.removesuffix(" (")
@@ -140,7 +147,7 @@ def _without_remark(text: str) -> str:
     else:
         return text
     explains = len(remark.split()) >= 4 or bool(re.search(r"\d.* [a-z]{3}|\d%", remark))
-    if _RESTATES.pattern.match(remark) or (explains and not qualifiers(remark)):
+    if _RESTATES.match(remark) or (explains and not qualifiers(remark)):
         return head
     return f"{head} ({remark})"
 
@@ -180,3 +187,82 @@ def _asks_for_a_value(left: str, value: str, steps: int) -> bool:
         return True
     coordinates = re.search(r"(?<![\\a-w])[xyz](?!_)", left)
     return value != "0" and bool(not coordinates or _SUM_OF_VARIABLES.fullmatch(left))
+
+
+_INTEGER = re.compile(r"-?[1-9][0-9]*")
+_VERSION = re.compile(r"(?:0|[1-9][0-9]*)\.(?!50+$)[1-9][0-9]?0")
+_ARTICLE = re.compile(r"^(?:the|an?) (?=\w\w)(?!and\b|or\b)")
+_ARITHMETIC = re.compile(r"[\d(-]")
+_JSON = ('{"', "[{", '["')
+_CASED_SYMBOL = re.compile(r"(?![Nn][Oo]|[Jj]a|[Ss]i|O[Kk])[A-Za-z]{2}|[K-Zk-z]")
+
+
+class Described(NamedTuple):
+    """The key of an answer that has words around its value, such as a unit."""
+
+    value: str
+    before: str
+    after: str
+    unknown: str = ""  # the x of "x = 3"
+    digits: str = ""  # all of a bare number that may be a version, such as 3.10
+
+
+def key_of(answer: str) -> str | Described:
+    """Return the vote key for a canonical answer."""
+    answer = str(answer)  # a recording may hold a number
+    if _INTEGER.fullmatch(answer) or answer.startswith(_JSON):
+        return answer
+    if len(answer) == 1 and answer.isascii():
+        return fold(answer)
+    name, solved = split_name(answer)
+    if name and is_value(solved):
+        key = key_of(solved)
+        described = key if isinstance(key, Described) else Described(key, "", "")
+        return described._replace(unknown=name, digits="")
+    if _VERSION.fullmatch(answer):
+        return Described(answer.rstrip("0"), "", "", digits=answer)
+    if quantity := read_quantity(answer):
+        value = " ".join([write_number(quantity.value), *quantity.qualifiers])
+        before, unit = quantity.before, quantity.unit
+        return Described(value, before, unit) if before or unit else value
+    if letters := several_letters(answer):
+        return letters
+    if named := letter_and_name(answer):
+        return Described(named[0].lower(), named[1].casefold(), "")
+    formula, unit = formula_and_unit(answer)
+    return Described(formula, "", unit) if unit else fold(answer)
+
+
+def fold(answer: str) -> str:
+    """Return words without their case or a leading article. Variables and symbols keep theirs."""
+    formula = MATHS.search(answer) or _ARITHMETIC.search(answer)
+    if _CASED_SYMBOL.fullmatch(answer) or (formula and not WORD.search(answer)):
+        # R and r are different variables, and Co is not CO.
+        return re.sub(r"(\\[lgn]e)q(?![a-z])", r"\1", answer)
+    return _ARTICLE.sub("", answer.casefold())
+
+
+def value_of(key: str | Described) -> str:
+    """Return a key without the words around its value."""
+    return key.value if isinstance(key, Described) else key
+
+
+def descriptions_agree(first: Any, second: Any) -> bool:
+    """Say whether the words around two keys' values, such as their units, are compatible."""
+    if not (isinstance(first, Described) and isinstance(second, Described)):
+        return True
+    if first.unknown and second.unknown and first.unknown != second.unknown:
+        return False
+    words = (first.before, first.after), (second.before, second.after)
+    return words[0] == words[1] or (not first.value.isalpha() and agree(*words))
+
+
+def same(first: Any, second: Any) -> bool:
+    """Say whether two keys may be counted together."""
+    return value_of(first) == value_of(second) and descriptions_agree(first, second)
+
+
+def may_be_versions(first: Any, second: Any) -> bool:
+    """Say whether two keys of one value are bare numbers with different zeros, as 3.10 and 3.1."""
+    written = {key.digits if isinstance(key, Described) else key for key in (first, second)}
+    return len(written) > 1 and "" not in written

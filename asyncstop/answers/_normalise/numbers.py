@@ -9,10 +9,10 @@ from functools import cache, cached_property
 from asyncstop.answers._languages import (
     CODES,
     UNSPACED,
-    Phrase,
     entries,
     guess_language,
     language,
+    phrase,
     table,
 )
 
@@ -32,18 +32,18 @@ _NUMBER = re.compile(
 _WITH_POINT = re.compile(rf"{_DECIMAL}|[1-9]\d?(?:,\d\d)+,\d{{3}}(?:\.\d+)?")
 _WITH_COMMA = re.compile(r"(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?")
 _MEASURED = re.compile(r" ?(?:[%€°]|[^\W\d]{2})| [mgsl]\b")
-_SCALE_WORD = Phrase(rf" ?(?:[{UNSPACED}]|[^\W\d]+(?:\.(?= ))?)")
-_NOT_SCALE = Phrase(r" ?<<not_scale>>")
+_SCALE_WORD = phrase(rf" ?(?:[{UNSPACED}]|[^\W\d]+(?:\.(?= ))?)")
+_NOT_SCALE = phrase(r" ?<<not_scale>>")
 _NEXT_PART = re.compile(r" ?(零?)(\d{1,4})(?![\d.,/])")
 _HAN_NUMBER = re.compile("(?:[一二两三四五六七八九]|十|零$)[零一二两三四五六七八九十百千万亿]*")
 _HAN_DIGIT = re.compile("[一二两三四五六七八九]")
-_SPELT_BY_LIBRARY = ("en", "es", "fr", "de", "pt", "it")
+SPELT_BY_LIBRARY = ("en", "es", "fr", "de", "pt", "it")
 
 _MAX_EXAMINED = 3000
 _DECIMAL_COMMA = re.compile(r"(?<![\d.,(\[{])\d+,\d\d?(?![\d)\]}]|,\d)")
 _DECIMAL_POINT = re.compile(r"(?<![\d.,])(?:\d+\.\d\d?(?!\d|\.\d)|0\.\d)")
 _EUROS = re.compile(r"\d ?€")
-_OPTIONS = Phrase(
+_OPTIONS = phrase(
     r"(?-i:\([A-J]\)|(?:^|\n)\W{0,4}[A-J][.):].*\n)|(?!answer|réponse|antwort)<<option>>\W{0,3}(?-i:[A-J])\b"
 )
 
@@ -83,7 +83,7 @@ class Writing:
     @property
     def mentions_options(self) -> bool:
         """Whether the reply shows that its question has lettered options."""
-        return bool(_OPTIONS.pattern.search(self._text))
+        return bool(_OPTIONS.search(self._text))
 
 
 def number_at(text: str, start: int, writing: Writing | None = None) -> tuple[Fraction, int] | None:
@@ -119,7 +119,7 @@ def spelt_number(words: str, writing: Writing | None = None) -> Fraction | None:
     from text_to_num import text2num
 
     # Only the reply's own language, or the English "once" would be the Spanish eleven.
-    for code in _SPELT_BY_LIBRARY:
+    for code in SPELT_BY_LIBRARY:
         try:
             value = text2num(words, code)
         except ValueError:
@@ -199,9 +199,7 @@ def _scaled(
 ) -> tuple[Fraction, int] | None:
     """Apply the scale words after a number, as in ``5 mil millones`` or ``1億2000万``."""
     parts = [(value, 1)]  # each with the largest scale word in it
-    while (word := _SCALE_WORD.pattern.match(text, end)) and not _NOT_SCALE.pattern.match(
-        text, end
-    ):
+    while (word := _SCALE_WORD.match(text, end)) and not _NOT_SCALE.match(text, end):
         name = word[0].strip(" .").lower()
         if name not in _scales("en"):
             break
@@ -214,7 +212,7 @@ def _scaled(
         parts.append((smaller * scale, scale))
         end = word.end()
         if (following := _NEXT_PART.match(text, end)) and int(following[2]) < scale:
-            last = not _SCALE_WORD.pattern.match(text, following.end())
+            last = not _SCALE_WORD.match(text, following.end())
             if last and len(following[2]) == 1 and scale > 10 and not following[1]:
                 return None  # 3万5 is said for 35,000
             parts.append((Fraction(following[2]), 1))

@@ -3,8 +3,10 @@
 import re
 import unicodedata
 
-from asyncstop.answers._reading.extent import MAX_ANSWER, closing_brace
+MAX_ANSWER = 1000
+"""The longest answer, in characters. A longer one is unreadable, never truncated."""
 
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _SYMBOLS = str.maketrans(
     {
         **dict.fromkeys("\u2212\u2013\u2010\u2011", "-"),
@@ -69,6 +71,7 @@ _BARE_ARGUMENTS = [
     re.compile(rf"(\\frac) ?{_ARGUMENT} ?{_ARGUMENT}"),
 ]
 _PLAIN_ALREADY = re.compile(r"[-(]?[A-Za-z0-9]++(?:[ .,/][A-Za-z0-9]++){0,20}+\)?\.?")
+_ACCENT = re.compile("(?<=[A-Za-z])[\u0300-\u036f]+")
 _ENCLOSED = re.compile(r"""([*_"'])(.+)\1""")
 
 
@@ -90,6 +93,21 @@ def plain(segment: str) -> str:
     while (enclosed := _ENCLOSED.fullmatch(text)) and enclosed[1] not in enclosed[2]:
         text = _trim(enclosed[2])
     return text
+
+
+def without_accents(text: str) -> str:
+    """Return text without the accents of Latin letters. Other scripts need their marks."""
+    return unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFD", text)))
+
+
+def closing_brace(text: str, start: int) -> int | None:
+    """Return the index of the brace that closes the group whose content begins at ``start``."""
+    depth = 1
+    for token in _BRACE.finditer(text, start, start + MAX_ANSWER + 1):
+        depth += (token[0] == "{") - (token[0] == "}")
+        if not depth:
+            return token.start()
+    return None
 
 
 def _trim(text: str) -> str:

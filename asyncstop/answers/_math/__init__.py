@@ -1,1 +1,0 @@
-"""The `Math` extractor, and the child processes in which it compares formulas."""
