@@ -8,16 +8,15 @@ from contextlib import asynccontextmanager
 from typing import Generic, Protocol, Self, TypeVar, final
 
 import anyio
-import anyio.abc
 import anyio.lowlevel
 
 from asyncstop import _checks
 from asyncstop._async import Signal, run_blocking, task_group
 from asyncstop._engine.load import Load, current_load
 from asyncstop.errors import LimitExceeded, Scope, SetupError
+from asyncstop.stats import Stats
 
 __all__ = ["Batch"]
-from asyncstop.stats import Stats
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -111,8 +110,6 @@ class Batch(anyio.AsyncContextManagerMixin, Generic[T]):
         if self._entered:
             raise RuntimeError("this Batch has already run: make a new one")
         self._entered = True
-        # A separate scope, since cancelling the task group would skip the rest of the user's block.
-        self._work = anyio.CancelScope()
         raised = None
         async with task_group() as tasks:
             tasks.start_soon(self._work_through)
@@ -161,6 +158,10 @@ class Batch(anyio.AsyncContextManagerMixin, Generic[T]):
             self.results |= dict.fromkeys(range(self._taken, self._taken + left), error)
         return [self.results[index] for index in range(len(self.results))]
 
+    def run_sync(self) -> list[T | Exception]:
+        """Block until `run` ends; for scripts and notebooks. Ctrl-C closes every stream."""
+        return run_blocking(self.run)
+
     def _count_the_rest(self) -> int | None:
         """How many runs were never started; None if the input may have no end."""
         if self._total is not None:
@@ -170,19 +171,15 @@ class Batch(anyio.AsyncContextManagerMixin, Generic[T]):
         left = sum(1 for _ in itertools.islice(self._runs, MOST_UNANSWERED))
         return left if left < MOST_UNANSWERED else None
 
-    def run_sync(self) -> list[T | Exception]:
-        """Block until `run` ends; for scripts and notebooks. Ctrl-C closes every stream."""
-        return run_blocking(self.run)
-
     async def _work_through(self) -> None:
         current_load.set(self._load)
         try:
-            with self._work:
-                async with anyio.create_task_group() as tasks:
-                    try:
-                        await self._start_each(tasks)
-                    except Exception as error:  # From the iterable. Runs under way may finish.
-                        self._error = self._error or error
+            # A group of its own, since cancelling the outer one would skip the user's block.
+            async with anyio.create_task_group() as self._tasks:
+                try:
+                    await self._start_each()
+                except Exception as error:  # From the iterable. Runs under way may finish.
+                    self._error = self._error or error
         finally:
             self._ended = True
             self._news.notify()
@@ -197,9 +194,9 @@ class Batch(anyio.AsyncContextManagerMixin, Generic[T]):
             raise TypeError(f"a Batch takes runs such as Controller(source), not {run!r:.80}")
         return run
 
-    async def _start_each(self, tasks: anyio.abc.TaskGroup) -> None:
+    async def _start_each(self) -> None:
         while self._error is None and (run := await self._take()) is not None:
-            tasks.start_soon(self._finish, self._taken, run)
+            self._tasks.start_soon(self._finish, self._taken, run)
             self._taken += 1
             # Yield three times: the run starts, its traces start, and they are counted in the load.
             for _ in range(3):
@@ -224,7 +221,7 @@ class Batch(anyio.AsyncContextManagerMixin, Generic[T]):
                 self._error = self._error or error
             elif isinstance(error, SetupError) and self._concerns_every_run(index, error):
                 self._error = error
-                self._work.cancel()
+                self._tasks.cancel_scope.cancel()
                 return
             outcome = error
             self.failed += 1

@@ -8,8 +8,15 @@ from typing import Any
 
 import msgspec
 
-from asyncstop._error_codes import code_for, status_for
-from asyncstop.errors import AsyncstopError, Scope, SetupError, TraceError, TransientError
+from asyncstop.errors import (
+    AsyncstopError,
+    Scope,
+    SetupError,
+    TraceError,
+    TransientError,
+    code_for,
+    status_for,
+)
 
 _CONTROLS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
 _CREDENTIAL = re.compile("auth|key|token|secret|sig", re.IGNORECASE)

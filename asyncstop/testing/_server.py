@@ -21,7 +21,7 @@ from asyncstop._wire.serving import ApiError, Counts, ServedApi
 from asyncstop.backends.mock import PromptCache
 from asyncstop.errors import AsyncstopError
 from asyncstop.sources import Chunk, Model, TraceRequest, estimate_tokens
-from asyncstop.testing._replies import Received, Reply, chunks_for
+from asyncstop.testing._scripts import Received, Reply, chunks_for
 
 _APIS = {api.path: api for api in (CHAT, COMPLETIONS, RESPONSES, MESSAGES)}
 _NOT_SETTINGS = {"model", "messages", "seed", "n", "include"}
