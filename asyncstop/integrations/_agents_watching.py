@@ -16,7 +16,7 @@ from agents import Agent, Model, ModelProvider, ModelSettings, RunConfig
 
 from asyncstop._async import close
 from asyncstop.errors import TraceError
-from asyncstop.integrations._requests import changed_upstream, require_hooks
+from asyncstop.integrations._shared import changed_upstream, require_hooks
 
 # By name, since importing the last two would need their packages.
 _HOOKS = {

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing, suppress
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, message_chunk_to_message
@@ -19,9 +19,10 @@ from langchain_core.outputs import ChatGeneration
 from langchain_core.utils.function_calling import convert_to_json_schema
 
 from asyncstop._wire.api import token_limit
+from asyncstop._wire.schemas import requested_schema
+from asyncstop._wire.serving import Counts
 from asyncstop.errors import TraceError
-from asyncstop.integrations._requests import (
-    Counts,
+from asyncstop.integrations._shared import (
     Ending,
     Request,
     keys_of,
@@ -99,7 +100,10 @@ def request_for(
     asked = (getattr(model, "model_kwargs", None) or {}) | kwargs
     tools = asked.get("tools") or ()
     answer_format = asked.get("response_format")
+    is_json = bool(answer_format) and answer_format != {"type": "text"}
+    structured = is_json and (requested_schema(answer_format) or ANY_OBJECT)
     if isinstance(answer_format, type):
+        structured = convert_to_json_schema(answer_format)
         # ChatOpenAI gives this spurious warning whenever it streams a class, quoting the reply.
         warnings.filterwarnings("ignore", r"Pydantic serializer warnings:\s.*field_name='parsed'")
     return Request(
@@ -110,7 +114,7 @@ def request_for(
         prompt=[message.content for message in messages],
         effects=_hosted(tools),
         tools=[tool if isinstance(tool, Mapping) else {} for tool in tools],
-        structured=_output_schema(answer_format),
+        structured=structured,
         always=bool(tools) and _is_forced(asked.get("tool_choice")),
     )
 
@@ -148,15 +152,6 @@ def counts_of(message: BaseMessage) -> Counts:
         cache.get("cache_read") or 0,
         cache.get("cache_creation") or 0,
     )
-
-
-def _output_schema(answer_format: Any) -> Mapping[str, Any] | Literal[False]:
-    if isinstance(answer_format, type):
-        return convert_to_json_schema(answer_format)
-    if not answer_format or answer_format == {"type": "text"}:
-        return False
-    described = answer_format.get("json_schema") if isinstance(answer_format, Mapping) else None
-    return (described or {}).get("schema") or ANY_OBJECT
 
 
 def _reasons_of(message: BaseMessage) -> list[Any]:

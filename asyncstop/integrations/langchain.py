@@ -21,6 +21,7 @@ from langchain_core.runnables import (
 from langchain_core.runnables.config import merge_configs, var_child_runnable_config
 
 from asyncstop._wire.api import token_limit
+from asyncstop._wire.serving import Counts
 from asyncstop.backends import Limits
 from asyncstop.backends.building import RETRIES
 from asyncstop.errors import SetupError, TraceError
@@ -31,16 +32,16 @@ from asyncstop.integrations._langchain_models import (
     ending_of,
     request_for,
 )
-from asyncstop.integrations._requests import (
-    Counts,
+from asyncstop.integrations._shared import (
     Ending,
     PerTrace,
     Request,
     Sender,
+    Voter,
     output_text,
+    summary,
     whole_runs,
 )
-from asyncstop.integrations._voter import Voter, summary
 from asyncstop.sources import Chunk, Source, TraceRequest, is_greedy
 
 __all__ = ["VotingModel", "model_source", "run_source"]

@@ -34,22 +34,23 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage, RunUsage
 
+from asyncstop._wire.serving import Counts
 from asyncstop.errors import TraceError
-from asyncstop.integrations._requests import (
-    Counts,
+from asyncstop.integrations._shared import (
     Ending,
     PerTrace,
     Request,
     Sender,
+    Voter,
     keys_of,
     output_text,
     refuse_shared,
     require_hooks,
     responses_reason,
     scored,
+    summary,
     whole_runs,
 )
-from asyncstop.integrations._voter import Voter, summary
 from asyncstop.results import Trace
 from asyncstop.sources import Chunk, Source, TraceRequest
 from asyncstop.turns import ANY_OBJECT

@@ -1,29 +1,36 @@
-"""A framework's request as a source.
+"""What the adapters share: a framework's request as a source, and the vote on it.
 
 An adapter describes a `Request`, whose `sample` streams one reply as `Chunk`s and then an `Ending`.
-A `Sender` turns that into a source, with the limits and the retries that every backend has.
+A `Sender` turns that into a source, with the limits and the retries that every backend has. A
+`Voter` is a sender that also runs the vote, for a `VotingModel`.
 """
 
 import re
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec.structs import replace as replace_chunk
 from pydantic_core import to_json
 
+from asyncstop import _checks, turns
 from asyncstop._wire.faults import sdk_error
 from asyncstop._wire.optional import OptionalFields
+from asyncstop._wire.reply import count_piece
+from asyncstop._wire.serving import Counts
 from asyncstop.backends import Limits, TransientError, canonical_tool_calls
 from asyncstop.backends.building import RETRIES, check_options, describe_request, govern
-from asyncstop.errors import AsyncstopError, SetupError, Unreachable
+from asyncstop.errors import AllTracesFailed, AsyncstopError, SetupError, Unreachable
+from asyncstop.results import Result, Trace
 from asyncstop.sources import Chunk, DescribedSource, Finish, TraceRequest
 
 PerTrace: TypeAlias = Callable[[TraceRequest], Mapping[str, Any]]
 """Gives the arguments that differ between whole runs."""
 
+_OF_THE_SENDER = {"allow_side_effects", "limits", "retries"}
+_FIELD_LISTS = {"ignore", "unordered", "exact"}
 _NESTED = ("model_kwargs", "extra_args", "extra_body")
 # Under any provider's prefix, as in `openai_conversation_id`.
 _EFFECTS = re.compile(
@@ -31,15 +38,6 @@ _EFFECTS = re.compile(
     r"|web_search_options)$"
 )
 _REPEATED = re.compile(r"^(\w+?)\1+$")  # LangChain joins the reasons of several chunks.
-
-
-class Counts(NamedTuple):
-    """The server's count of each kind of token, or zeros."""
-
-    prompt: int = 0
-    output: int = 0
-    cache_read: int = 0
-    cache_write: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,6 +49,7 @@ class Ending:
         text: Any of its text that no chunk held.
         calls: The name and arguments of each call that the framework would run.
         reasons: Every finish reason that the framework or the server gave.
+        counts: The server's, or zeros.
     """
 
     payload: Any
@@ -58,6 +57,23 @@ class Ending:
     calls: Sequence[tuple[str, Any]] = ()
     reasons: Sequence[Any] = ()
     counts: Counts = field(default_factory=Counts)
+
+    def as_chunks(self, prose: str) -> Iterator[Chunk]:
+        """Its counts and finish reason, then its calls or else the `prose` that was held back."""
+        said = [Finish.of(_REPEATED.sub(r"\1", str(each))) for each in self.reasons if each]
+        # A precise reason may come with a vague one, such as "incomplete", that maps to "error".
+        cut = sorted((each for each in said if not each.is_complete), key=Finish.ERROR.__eq__)
+        yield Chunk(
+            prompt_tokens=self.counts.prompt or None,
+            output_tokens=self.counts.output or None,
+            cache_read_tokens=self.counts.cache_read or None,
+            cache_write_tokens=self.counts.cache_write or None,
+            finish_reason=str((cut or said)[0]) if said else None,
+            payload=self.payload,
+        )
+        # A malformed call raises here, after the trace has been billed.
+        text = canonical_tool_calls(self.calls) if self.calls and not cut else prose + self.text
+        yield Chunk(text, tokens=0)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -119,13 +135,10 @@ class Sender:
                 f"every trace would use {', '.join(effects)} on the provider's side: remove that, "
                 "or pass allow_side_effects=True"
             )
-        prompt = {
-            "model": request.model,
-            "messages": [request.prompt, request.tools],
-            "tools": None,
-        }
+        messages = [request.prompt, request.tools]
+        body = settings | {"model": request.model, "messages": messages, "tools": None}
         # No identity: without the messages and tools in full, a cache could confuse two requests.
-        info = replace(describe_request("", settings | prompt), identity=None)
+        info = replace(describe_request("", body), identity=None)
         required = {"messages", "model", "tools", *(name for name in settings if settings[name])}
         source = DescribedSource(partial(self._trace, request, required), info)
         return govern(source, self._limits, self._retries)
@@ -137,13 +150,21 @@ class Sender:
         while True:
             extras = offer.keep({"seed": trace.seed, "stream_options": {"include_usage": True}})
             started = False
+            prose: list[str] = []  # It stays out of the vote if a call follows it.
             try:
-                async with aclosing(_chunks(request, trace, extras)) as chunks:
-                    async for chunk in chunks:
+                async with aclosing(request.sample(trace, extras)) as pieces:
+                    async for piece in pieces:
                         if not started:
                             started = self._has_answered = True
                             offer.accepted()
-                        yield chunk
+                        if isinstance(piece, Ending):
+                            for chunk in piece.as_chunks("".join(prose)):
+                                yield chunk
+                        elif request.tools:
+                            prose.append(piece.text)
+                            yield replace_chunk(piece, text="", tokens=piece.count())
+                        else:
+                            yield piece
                 return
             except Exception as error:
                 fault = sdk_error(
@@ -161,37 +182,57 @@ class Sender:
         return TransientError(message) if self._has_answered else Unreachable(message)
 
 
-async def _chunks(
-    request: Request, trace: TraceRequest, extras: Mapping[str, Any]
-) -> AsyncGenerator[Chunk]:
-    held: list[str] = []  # Prose that turns out to precede a call must stay out of the vote.
-    async with aclosing(request.sample(trace, extras)) as pieces:
-        async for piece in pieces:
-            if isinstance(piece, Ending):
-                ending = piece
-            elif request.tools:
-                held.append(piece.text)
-                yield replace_chunk(piece, text="", tokens=piece.count())
-            else:
-                yield piece
-    said = [Finish.of(_REPEATED.sub(r"\1", str(each))) for each in ending.reasons if each]
-    # A precise reason may come with a vague one, such as "incomplete", that maps to "error".
-    cut = min(
-        (each for each in said if not each.is_complete), key=Finish.ERROR.__eq__, default=None
-    )
-    counts = ending.counts
-    yield Chunk(
-        prompt_tokens=counts.prompt or None,
-        output_tokens=counts.output or None,
-        cache_read_tokens=counts.cache_read or None,
-        cache_write_tokens=counts.cache_write or None,
-        finish_reason=str(cut or said[0]) if said else None,
-        payload=ending.payload,
-    )
-    if ending.calls and not cut:
-        yield Chunk(canonical_tool_calls(ending.calls), tokens=0)
-    else:
-        yield Chunk("".join(held) + ending.text, tokens=0)
+class Voter(Sender):
+    """The options of a voting model, checked once and applied to each turn."""
+
+    def __init__(
+        self,
+        *,
+        on_result: Callable[[Result], object] | None = None,
+        always: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(**{name: options.pop(name) for name in _OF_THE_SENDER & options.keys()})
+        if on_result is not None:
+            _checks.function("on_result", on_result)
+        turns.check_options(**options)
+        self._on_result, self._always, self._options = on_result, always, options
+        self._known_fields: set[str] = set()
+
+    async def vote(self, request: Request) -> tuple[Trace, Result]:
+        """Vote on one turn, and return the winning trace and the result."""
+        options = self._options | {"tools": request.tools, "structured": request.structured}
+        for name in _FIELD_LISTS & options.keys():
+            # An agent's tools may change from turn to turn, so a name need only have matched once.
+            matching = turns.fields_among(options[name], **options)
+            self._known_fields.update(matching)
+            unknown = [each for each in options[name] if each not in self._known_fields]
+            # `Turn` rejects the unknown ones.
+            options[name] = matching + unknown if request.tools or request.structured else matching
+        turn = turns.Turn(self.source(request), always=request.always or self._always, **options)
+        try:
+            result = await turn.run()
+        except (SetupError, AllTracesFailed) as error:
+            # Fallbacks, retries and users' handlers all match on the framework's own errors.
+            first = (isinstance(error, AllTracesFailed) and error.__cause__) or error
+            failure = request.native_errors.get(first, first)
+        else:
+            if self._on_result is not None:
+                self._on_result(result)
+            return turns.reply_of(result), result
+        raise failure
+
+
+def summary(reply: Trace, result: Result) -> dict[str, Any]:
+    """The vote as plain data, small enough to keep in a message's history."""
+    return {
+        "voted": reply.voted,
+        "decided": result.decided,
+        "agreement": result.agreement,
+        "votes": [candidate.votes for candidate in result.tally],
+        "traces": len(result.traces),
+        "reason": str(result.reason),
+    }
 
 
 def whole_runs(request: Request) -> DescribedSource:
@@ -232,9 +273,8 @@ def scored(
     if entries := list(entries):
         rows = [[top["logprob"] for top in each.get("top_logprobs") or ()] for each in entries]
         return Chunk(text, rows, reasoning=reasoning, logprobs=[e["logprob"] for e in entries])
-    return Chunk(
-        text, tokens=Chunk(text + arguments, reasoning=reasoning).count(), reasoning=reasoning
-    )
+    tokens = count_piece(len(text) + len(reasoning) + len(arguments))
+    return Chunk(text, tokens=tokens, reasoning=reasoning)
 
 
 def refuse_shared(options: Mapping[str, Any], *names: str) -> None:
