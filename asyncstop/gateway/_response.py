@@ -1,12 +1,13 @@
 """Writing one response: its output, heartbeats while there is none, or an error.
 
 Headers are delayed for as long as is safe, so that an error can still have its own status. That
-status says whose fault it was, and the message never describes the operator's setup or account.
+status says whose fault it was, and details of the operator's setup or account go only to the log.
 """
 
 import asyncio
 import logging
 import math
+import re
 import time
 from collections.abc import Collection
 
@@ -25,6 +26,9 @@ _NEVER_BLOCKS = 2**15  # A transport takes twice this many bytes before it makes
 _NO_RETRY = {"X-Should-Retry": "false"}  # The official clients otherwise send again after any 5xx.
 _RETRY_SOON = {"Retry-After": "1"}
 _SEE_LOG = "The gateway's log has the details."
+_ACCOUNT = re.compile(
+    r"account|organi[sz]ation|workspace|project|billing|credit|quota|\bplan\b", re.IGNORECASE
+)
 
 
 class ResponseWriter:
@@ -167,15 +171,15 @@ def upstream_error(error: AsyncstopError, named: Collection[str] = ()) -> ApiErr
 
 
 def _rejection(error: SetupError, named: list[str]) -> ApiError:
-    """A 400, which quotes the upstream only if its status or code shows that the request is wrong.
+    """A 400, which quotes the upstream unless that may describe the operator's account.
 
-    Vendors also send a plain 400 for a problem with the account, and name the account in a 403,
-    413 or 429 about a prompt.
+    Vendors name the account in a 403, 413 or 429 about a prompt. Nearly every 400 is the client's
+    to fix, so it needs the message, and only its words can show that it is about the account.
     """
     code = error.code or "upstream_rejected"
-    if error.status == 422 or (error.code and error.status in (400, None)):
+    if error.status in (400, 422, None) and not _ACCOUNT.search(str(error)):
         return ApiError(400, code, str(error))
     log.warning("the upstream rejected a request: %s", error)
     naming = f", naming {', '.join(named)}" if named else ""
-    message = f"The upstream server rejected the request with a {error.status}{naming}. {_SEE_LOG}"
+    message = f"The upstream server rejected the request{naming}. {_SEE_LOG}"
     return ApiError(400, code, message, param=named[0] if len(named) == 1 else None)

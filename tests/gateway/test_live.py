@@ -214,7 +214,7 @@ async def test_no_progress_comes_before_the_upstream_has_answered():
 
     async def reply(got):
         await asyncio.sleep(0.05)
-        return Reply("Too long", status=422)
+        return Reply("Too long", status=400)
 
     async with stack(reply, rules=Rules(schedule="frugal")) as s:
         answer = await s.chat(stream=True)

@@ -149,7 +149,7 @@ async def test_embeddings_are_passed_through_under_the_clients_name_and_paid_for
 
 
 async def test_embeddings_fail_as_other_requests_do():
-    async with stack(Reply("Too long", status=422)) as s, s.openai() as client:
+    async with stack(Reply("Too long", status=400)) as s, s.openai() as client:
         with pytest.raises(openai.BadRequestError, match="Too long"):
             await client.embeddings.create(model="real", input="a")
     async with Gateway(MockModel().chat, name="m") as gateway, openai_client(gateway.url) as client:

@@ -114,7 +114,7 @@ async def test_the_operators_abstention_is_not_skipped_unless_the_client_opts_ou
 async def test_a_malformed_schema_is_for_the_upstream_to_judge():
     schema = {"type": "object", "properties": [None]}
     form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-    async with stack(Reply("Invalid schema", status=422), api="messages") as s:
+    async with stack(Reply("Invalid schema", status=400), api="messages") as s:
         assert "Invalid schema" in (await s.chat(response_format=form)).error["message"]
 
 
