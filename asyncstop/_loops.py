@@ -1,7 +1,8 @@
 """Finds a model that is stuck writing the same passage again and again.
 
 A loop is `LOOP_LENGTH` characters that repeat one passage exactly, at least three times. Data may
-repeat like that and still come to an end, so code blocks, tables and arrays get `DATA_LENGTH`.
+repeat like that and still come to an end, so code blocks, arrays, and lines that are not prose,
+such as code, YAML or the rows of a table, get `DATA_LENGTH`.
 
 The text is examined at positions that depend only on the text itself, so the result does not
 depend on how it was split into chunks. Ordinary text is examined once every 3,200 characters.
@@ -12,9 +13,6 @@ import re
 LOOP_LENGTH = 9_600
 DATA_LENGTH = 100_000
 
-LOOP = "loop"
-"""The finish reason of a trace that was ended for looping. It counts as truncated."""
-
 _LONGEST_PASSAGE = LOOP_LENGTH // 3
 _STEP = 300
 """Characters between checks once the text has begun to repeat."""
@@ -22,7 +20,12 @@ _STEP = 300
 _VALUES = re.compile(
     r"(?:[-+\d.,:;&\\\s()\[\]{}]|(?<=\d)e|true|false|null|none|nan)*", re.IGNORECASE
 )
-_TABLE_ROW = re.compile(r"\n[ \t]*\||</tr>")
+# A sentence, a label such as "Answer:", a sum, or LaTeX.
+_PROSE_LINE = re.compile(
+    r"[.?!\u2026\u3002\uff1f\uff01\u061f\u0964][*)]*$|^[*#\s]*[A-Z][\w ]{0,40}:|^[\d(][^=]*=|^[$\\]"
+)
+# A line that is indented, an item, a comment or a row, or has a lower-case key, may end like prose.
+_DATA_LINE = re.compile(r"^(?:\s\s|- |[a-z_][\w-]*: )|# |// |[\t|]|\S[,;]\S|[;{]$")
 
 
 class LoopFinder:
@@ -70,19 +73,22 @@ class LoopFinder:
 
     def _is_data(self, passage: str) -> bool:
         """Whether the repeated `passage` is code, rows of a table or items of an array."""
-        if self._fences % 2 or _TABLE_ROW.search(passage * 2):
+        if self._fences % 2 or "</tr>" in passage * 2:
             return True
-        if self._open_brackets and "," in passage and _only_values(passage, ","):
+        if self._open_brackets and "," in passage and _only_values(passage):
             return True
-        return (
-            "\n" in passage and bool(re.search(r'[\d"]', passage)) and _only_values(passage, "\n")
-        )
+        lines = list(filter(None, map(str.rstrip, (passage * 2).split("\n")[1:-1])))
+        return bool(lines) and not any(map(_is_prose, lines))
 
 
-def _only_values(passage: str, separator: str) -> bool:
-    """Whether `passage` holds only numbers, constants and quoted strings between separators."""
-    before, _, after = passage.partition(separator)
-    parts = (separator + after + before).split('"' if '"' in passage else "'")
-    # That separator may itself be inside a quoted string.
+def _is_prose(line: str) -> bool:
+    return bool(_PROSE_LINE.search(line)) and not _DATA_LINE.search(line)
+
+
+def _only_values(passage: str) -> bool:
+    """Whether `passage` holds only numbers, constants and quoted strings between commas."""
+    before, _, after = passage.partition(",")
+    parts = f",{after}{before}".split('"' if '"' in passage else "'")
+    # That comma may itself be inside a quoted string.
     unquoted = "".join(parts[::2]), "".join(parts[1::2])
-    return any(separator in text and _VALUES.fullmatch(text) for text in unquoted)
+    return any("," in text and _VALUES.fullmatch(text) for text in unquoted)

@@ -1,15 +1,19 @@
 """`Controller` and `Cascade`: the public runs that vote."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Unpack, final
+from typing import Any, Unpack, final
 
-from asyncstop._voting.cascade import Cascading
+from asyncstop._engine import Ledger
+from asyncstop._voting.conclusion import describe
 from asyncstop._voting.one_request import voting_for
 from asyncstop._voting.settings import VoteSettings
+from asyncstop._voting.voting import Voting
 from asyncstop.driver import Run
+from asyncstop.errors import AllTracesFailed, SetupError
+from asyncstop.events import Escalated
 from asyncstop.policy import Options, Policy
-from asyncstop.results import AnswerT
+from asyncstop.results import AnswerT, Candidate, Reason, Result
 from asyncstop.rules import Abstain
 from asyncstop.sources import Source
 
@@ -93,8 +97,53 @@ class Cascade(Run[AnswerT]):
                 settings = replace(settings, abstain=Abstain())
             votes.append(voting_for(stage._voting.source, settings))
         super().__init__(
-            Cascading(votes),
+            _Cascading(votes),
             deadline=deadline,
             token_budget=token_budget,
             token_events=token_events,
         )
+
+
+class _Cascading:
+    """The coordinator of a cascade. It starts the next stage if one has no answer, or is down."""
+
+    _ledger: Ledger
+    _decide: Callable[[Result], None]
+
+    def __init__(self, stages: Sequence[Voting]) -> None:
+        self._stages = stages
+        self._stage = 0
+        self._outages: list[str] = []
+        for stage in stages[:-1]:
+            stage.on_failure = self._on_failure
+
+    def start(self, ledger: Ledger, decide: Callable[[Result], None]) -> None:
+        self._ledger, self._decide = ledger, decide
+        self._stages[0].start(ledger, self._on_result)
+
+    def interrupt(self, reason: Reason) -> None:
+        self._stages[self._stage].interrupt(reason)
+
+    def standing(self) -> tuple[Any, tuple[Candidate, ...]]:
+        return self._stages[self._stage].standing()
+
+    def _on_result(self, result: Result) -> None:
+        is_last = self._stage + 1 == len(self._stages)
+        if result.answer is None and not (result.cut_short or is_last):
+            return self._escalate(result)
+        detail = "; ".join(filter(None, [result.detail, *self._outages]))
+        return self._decide(replace(result, detail=detail))
+
+    def _on_failure(self, error: Exception) -> None:
+        outage = error.is_outage if isinstance(error, SetupError) else False
+        if not (outage or isinstance(error, AllTracesFailed)):
+            raise error
+        self._outages.append(detail := f"stage {self._stage} was unavailable ({describe(error)})")
+        traces = self._ledger.traces()
+        self._escalate(Result(reason=Reason.NO_VOTES, abstained=True, detail=detail, traces=traces))
+
+    def _escalate(self, previous: Result) -> None:
+        self._stage += 1
+        self._ledger.discard_votes()
+        self._ledger.emit(Escalated(self._stage, previous))
+        self._stages[self._stage].start(self._ledger, self._on_result)

@@ -25,6 +25,9 @@ __all__ = [
 AnswerT = TypeVar("AnswerT", covariant=True, default=Any)
 """What a run's extractor gives."""
 
+LOOP = "loop"
+"""The finish reason of a trace that was ended for looping. It counts as truncated."""
+
 
 class Status(StrEnum):
     """How a trace ended. Each member equals its lower-case name."""
@@ -163,6 +166,15 @@ class Trace:
     def tool_calls(self) -> tuple[ToolCall, ...]:
         """The tools that the reply calls, sorted. Its `text` holds the same calls as JSON."""
         return read_tool_calls(self.text)
+
+
+def why_lost(trace: Trace) -> str | None:
+    """``failed``, ``truncated``, ``looped`` or ``unreadable``; None if the trace was not lost."""
+    if trace.voted or trace.status in (Status.CANCELLED, Status.DROPPED):
+        return None
+    if trace.status is Status.FINISHED:
+        return "unreadable"
+    return "looped" if trace.finish_reason == LOOP else str(trace.status)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Self
 
-from asyncstop.results import Result, Status, Trace
+from asyncstop.results import Result, Status, Trace, why_lost
 
 __all__ = ["Stats"]
 
@@ -69,7 +69,7 @@ class Stats:
             undecided=int(not result.decided),
             abstained=int(result.abstained),
             traces=len(result.traces),
-            lost=Counter([*filter(None, map(_why_lost, samples))][: result.lost]),
+            lost=Counter([*filter(None, map(why_lost, samples))][: result.lost]),
             tokens=result.prompt_tokens + result.tokens,
             estimated_tokens=result.estimated_tokens,
             one_call_tokens=first.prompt_tokens + first.tokens,
@@ -172,14 +172,6 @@ def _gave_the_answer(first: Trace, result: Result) -> bool:
     if winner and first.voted and winner.answer is result.answer:
         return first.key == winner.key
     return first.answer is not None and (first.answer == result.answer) is True
-
-
-def _why_lost(trace: Trace) -> str | None:
-    if trace.voted or trace.status in (Status.CANCELLED, Status.DROPPED):
-        return None
-    if trace.finish_reason == "loop":
-        return "looped"
-    return "unreadable" if trace.status is Status.FINISHED else str(trace.status)
 
 
 def _ratio(part: float, whole: float) -> float | None:

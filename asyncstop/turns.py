@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias, final
 from asyncstop._schemas import Schema, tool_schemas
 from asyncstop._tool_calls import ToolCall
 from asyncstop._values import FieldOptions, field_names
-from asyncstop._voting.comparing import OUTPUT, Comparison, Schemas, is_field
-from asyncstop._voting.turns import TurnSettings, TurnVoting
+from asyncstop._voting.settings import VoteSettings
+from asyncstop._voting.turns import OUTPUT, Comparison, Schemas, TurnVoting, is_field
 from asyncstop.answers import JSON, FinalAnswer
 from asyncstop.driver import Run
 from asyncstop.errors import AsyncstopError
@@ -152,10 +152,10 @@ def _field_options(ignore: object, unordered: object, exact: object) -> FieldOpt
     return options
 
 
-def _settings(options: Mapping[str, Any], *, structured: bool) -> TurnSettings:
+def _settings(options: Mapping[str, Any], *, structured: bool) -> VoteSettings:
     given = dict(options)
     extract = JSON() if structured else FinalAnswer(bare=False)
-    settings = TurnSettings.of(given.pop("policy", None), given, extract=extract)
+    settings = VoteSettings.of(given.pop("policy", None), given, extract=extract)
     if isinstance(settings.vote, PerField):
         raise ValueError(
             "a turn returns one real reply, but PerField merges several: use ignore=[...] for "
@@ -164,7 +164,7 @@ def _settings(options: Mapping[str, Any], *, structured: bool) -> TurnSettings:
     return settings
 
 
-def _schemas(tools: _Tools, structured: _Structured, settings: TurnSettings) -> Schemas:
+def _schemas(tools: _Tools, structured: _Structured, settings: VoteSettings) -> Schemas:
     schemas = {} if isinstance(tools, bool) else tool_schemas(tools)
     if settings.json and (output := settings.json.comparer.schema or Schema(structured)):
         schemas[OUTPUT] = output

@@ -19,9 +19,8 @@ from typing import Any, Protocol, TypeAlias
 
 from asyncstop._engine.bill import Outputs, Prompts
 from asyncstop._engine.live import ANSWERED, Call, LiveTrace
-from asyncstop._loops import LOOP
 from asyncstop.events import Event, RunEnded, TokensReceived, TraceEnded, TraceStarted
-from asyncstop.results import Candidate, Reason, Result, Snapshot, Status, Trace
+from asyncstop.results import LOOP, Candidate, Reason, Result, Snapshot, Status, Trace
 from asyncstop.sources import Chunk, Profile, Source, TraceRequest, describe
 
 Steps: TypeAlias = Generator[Any, Any, Any]
@@ -207,12 +206,10 @@ class Ledger:
         on_closed: Callable[[LiveTrace], None],
         on_chunk: Callable[[LiveTrace, Chunk], None] | None = None,
         role: str = "sample",
-        ends_loops: bool = False,
     ) -> LiveTrace:
         """Record a trace that is about to be sent."""
         info = describe(source)
         trace = LiveTrace(len(self._traces), source, info, seed, role, on_closed, on_chunk)
-        trace.ends_loops = ends_loops
         self._traces.append(trace)
         if self._trace_events:
             self.emit(TraceStarted(trace.index, info.model, role))
@@ -221,7 +218,6 @@ class Ledger:
     def send(self, request: TraceRequest, traces: list[LiveTrace]) -> Call:
         """Ask for `traces`, which have one source and consecutive seeds, in one call."""
         request.n, request.run_id, request.run_order = len(traces), self._run_id, self._run_order
-        request.ends_loops = traces[0].ends_loops
         request.mark_queued()  # Until the port calls the source.
         call = Call(traces[0].source, request, traces)
         for trace in traces:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asyncstop._confidence import ConfidenceMeter
-from asyncstop._loops import LOOP, LOOP_LENGTH, LoopFinder
+from asyncstop._loops import LOOP_LENGTH, LoopFinder
 from asyncstop.errors import TraceError
-from asyncstop.results import Status, Trace
+from asyncstop.results import LOOP, Status, Trace
 from asyncstop.sources import Chunk, Finish, Source, SourceInfo, TraceRequest
 
 ANSWERED = "answered"
@@ -49,7 +49,6 @@ class LiveTrace:
     Attributes:
         watch: Makes a function that is fed the text and returns True once the answer is complete.
             The trace then gets the finish reason `ANSWERED`.
-        ends_loops: Whether to end it with the finish reason `LOOP` if it keeps repeating itself.
         call: The call that carries it; None until it is sent, or if that call gave it no output.
         status: Running until the coordinator, or the end of the run, ends it.
         received: Our own count of its output tokens, regardless of the server's.
@@ -65,7 +64,6 @@ class LiveTrace:
     role: str
     on_closed: Callable[["LiveTrace"], None]
     on_chunk: Callable[["LiveTrace", Chunk], None] | None = None
-    ends_loops: bool = False
     watch: Callable[[], Callable[[str], bool] | None] | None = None
     call: Call | None = None
     status: Status = Status.RUNNING
@@ -136,10 +134,11 @@ class LiveTrace:
     def _check(self, size: int) -> None:
         """Check for a loop and apply the size limit. This runs once in hundreds of chunks."""
         self._check_at = MAX_TRACE_BYTES + 1
+        ends_loops = self.call and self.call.request.ends_loops
         if size > MAX_TRACE_BYTES or self.tokens > MAX_TRACE_TOKENS:
             limits = f"{MAX_TRACE_BYTES:,} bytes or {MAX_TRACE_TOKENS:,} tokens"
             self.error = TraceError(f"the trace passed the limit of {limits}")
-        elif self.ends_loops and self.finish_reason not in (LOOP, ANSWERED):
+        elif ends_loops and self.finish_reason not in (LOOP, ANSWERED):
             for part, written in enumerate((self.reasoning_bytes, self.text_bytes)):
                 finder, seen = self._loop_finders.get(part) or (LoopFinder(), 0)
                 if finder.feed(written[seen:].decode(errors="surrogatepass")):

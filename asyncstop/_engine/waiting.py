@@ -9,21 +9,21 @@ import anyio.lowlevel
 
 from asyncstop._engine.ledger import Ledger
 from asyncstop.results import Status, Trace
-from asyncstop.sources import Source, TraceRequest
+from asyncstop.sources import Source, TraceRequest, trace_seed
 
 Signal = anyio.Event
 """Lets some steps wait for others."""
 
 
-async def ask(ledger: Ledger, seed: int, source: Source) -> Trace:
-    """Run one trace of `source`, billed to the run. A failure is in the trace, not raised."""
+async def ask_judge(ledger: Ledger, seed: int, source: Source) -> Trace:
+    """Run one trace of `source` for the run with this `seed`. A failure is in the trace."""
     closed = anyio.Event()
     await anyio.lowlevel.checkpoint()
-    if ledger.over or not (
-        trace := ledger.launch(
-            source, TraceRequest(0, seed), on_closed=lambda _: closed.set(), role="judge"
-        )
-    ):
+    request = TraceRequest(0, trace_seed(seed, -(2**20)))  # Far from every sample's seed.
+    trace = None
+    if not ledger.over:
+        trace = ledger.launch(source, request, on_closed=lambda _: closed.set(), role="judge")
+    if trace is None:
         ledger.note_refused_steps()
         return Trace(-1, Status.CANCELLED, role="judge")
     try:

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from asyncstop._loops import LOOP
 from asyncstop._voting.settings import VoteSettings
 from asyncstop.answers import Extractor
 from asyncstop.errors import AllTracesFailed, SetupError
-from asyncstop.results import Reason, Result, Status, Trace
+from asyncstop.results import Reason, Result, Status, Trace, why_lost
 
 _WHY = {
     Reason.FUTILE: "more votes would not help: no answer is clearly ahead",
     Reason.LOST: "more traces were lost than voted for the answer",
 }
+_IN_WORDS = {"looped": "stuck in a loop", "truncated": "truncated at the token limit"}
 
 
 def conclude(
@@ -24,13 +24,13 @@ def conclude(
     notes = [result.detail or _WHY.get(result.reason, "")]
     if winner := result.winner:
         scores = [t.scores.lowest for t in read if t.scores and t.voted and t.key == winner.key]
-        result = replace(result, confidence=sum(scores) / len(scores) if scores else None)
-        if lost := [t for t in read if not t.voted and t.status is not Status.DROPPED]:
+        if scores:
+            result = replace(result, confidence=sum(scores) / len(scores))
+        if lost := list(filter(why_lost, read)):
             notes.append(f"{len(lost)} of {len(read)} traces were lost: {_causes(lost, extractor)}")
-    elif result.cut_short:
-        notes.append("" if result.tally else "the run was cut short before any trace voted")
-    else:
-        notes.append("" if result.tally else _why_no_votes(read, extractor))
+    elif not result.tally:
+        cut_short = "the run was cut short before any trace voted"
+        notes.append(cut_short if result.cut_short else _why_no_votes(read, extractor))
     if failed := [t for t in result.traces if t.role == "judge" and t.status is Status.FAILED]:
         notes.append(f"{len(failed)} judgements failed, the first with {describe(failed[0].error)}")
     notes.append(extractor.remark())
@@ -99,10 +99,9 @@ def _causes(traces: Sequence[Trace], extractor: Extractor[Any]) -> str:
 
 
 def _cause(trace: Trace) -> str:
-    if trace.status is Status.TRUNCATED:
-        return "stuck in a loop" if trace.finish_reason == LOOP else "truncated at the token limit"
-    if trace.status is not Status.FINISHED:
-        return trace.status
+    """`why_lost` in more words, and for an unreadable trace more exactly."""
+    if (cause := why_lost(trace) or trace.status) != "unreadable":
+        return _IN_WORDS.get(cause, cause)
     if trace.answer is not None:
         return "with no key, or no mapping in their variant"
     if trace.reasoning and not trace.text.strip():

@@ -7,15 +7,15 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from asyncstop._voting import copies
-from asyncstop._voting.grouping import Groups
-from asyncstop._voting.lookahead import GIVE_UP_AFTER, Bounds, LookAhead, Overrides
-from asyncstop._voting.samples import Sample
+from asyncstop._voting.lookahead import GIVE_UP_AFTER, Bounds, LookAhead
+from asyncstop._voting.pipeline import Pipeline, Sample
+from asyncstop._voting.reading import Groups
 from asyncstop._voting.settings import VoteSettings
 from asyncstop.results import Reason, Result, Status
 from asyncstop.rules import Ballot
 from asyncstop.rules.counting import Count
 from asyncstop.rules.partial import DROPPED, LOST, PENDING, PartialVote
-from asyncstop.sources import Source, describe, members_of
+from asyncstop.sources import describe
 
 
 class Decider:
@@ -23,9 +23,6 @@ class Decider:
 
     No rule stops until a trace from each member of an ensemble has been counted. With `Variants`,
     each member must also have cast a vote.
-
-    Args:
-        warmup: How many leading samples wait for DeepConf's warm-up.
 
     Attributes:
         positions: The sample in each position; None for one that is pending.
@@ -35,15 +32,15 @@ class Decider:
             Always true with no stop rule, since such a vote never gives up.
     """
 
-    def __init__(self, settings: VoteSettings, groups: Groups, warmup: int, source: Source) -> None:
-        self._settings, self._groups, self._warmup = settings, groups, warmup
-        self._members = len(members_of(source))
-        self._must_vote: bool = any(describe(member).variant for member in members_of(source))
+    def __init__(self, settings: VoteSettings, groups: Groups, pipeline: Pipeline) -> None:
+        self._settings, self._groups, self._warmup = settings, groups, pipeline.held_votes
+        self._members = len(pipeline.models)
+        self._must_vote = any(describe(member).variant for member in pipeline.models)
         one_round = 0 if settings.races or self._members == 1 else self._members
         one_round = min(one_round, settings.max_traces)
         self._awaited_members = set(range(self._members if self._must_vote else one_round))
-        filtered = warmup if settings.measure and settings.measure.strict else 1
-        self.count = settings.count(least_traces=max(one_round, filtered, 1))
+        filtered = self._warmup if settings.measure and settings.measure.strict else 1
+        self.count = self._new_count(least_traces=max(one_round, filtered, 1))
         self.copies = copies.Copies()
         self.positions: list[Sample | None] = []
         self.received = 0
@@ -118,11 +115,12 @@ class Decider:
         """Count one more position, even if it is pending."""
         sample = self.at(self.counted)
         self._add(self.count, sample)
-        if sample:
-            self.copies = self.copies.after(sample.trace)
-        if sample and (sample.ballot or not self._must_vote):
+        if sample is None:
+            return
+        self.copies = self.copies.after(sample.trace)
+        if sample.ballot or not self._must_vote:
             self._awaited_members.discard(sample.number % self._members)
-        if sample and sample.ballot:
+        if sample.ballot:
             self._groups.count(sample.ballot.key)
 
     def result(self, reason: Reason) -> tuple[Result, Ballot | None]:
@@ -140,7 +138,7 @@ class Decider:
 
     def recount(self) -> Count:
         """A new count of every sample received so far."""
-        count = self._settings.count()
+        count = self._new_count(least_traces=1)
         for sample in self.positions:
             self._add(count, sample)
         return count
@@ -162,15 +160,17 @@ class Decider:
             return Bounds(self._warmup, budget)
         if settings.races or not (settings.stop or settings.abstain):
             return Bounds(budget, budget)
-        overrides = Overrides(
-            may_be_empty=not self.has_early_answer,
-            copies_until=self._copies_until(),
-            awaits_members=bool(self._awaited_members),
-        )
-        bounds = self._look_ahead.bounds(vote, overrides, launched)
+        look_ahead = self._look_ahead
+        look_ahead.may_be_empty = not self.has_early_answer
+        look_ahead.copies_until = self._copies_until()
+        look_ahead.awaits_members = bool(self._awaited_members)
+        bounds = look_ahead.bounds(vote, launched)
         if self.first_fault < bounds.needed:  # Raise only if the sample is surely needed.
-            return replace(bounds, needed=self._look_ahead.first_end(vote))
+            return bounds._replace(needed=look_ahead.first_end(vote))
         return bounds
+
+    def _new_count(self, least_traces: int) -> Count:
+        return self._settings.count(least_traces)
 
     def _why_undecided(self, reason: Reason) -> Reason:
         tally, verdict = self.count.tally, self.count.verdict()

@@ -7,10 +7,9 @@ the question at once. With too many pending traces to try every count, the worst
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from asyncstop._voting.copies import STOP_AFTER
+from asyncstop._voting import copies
 from asyncstop.results import Reason
 from asyncstop.rules import Abstain
 from asyncstop.rules.counting import Count
@@ -28,8 +27,7 @@ _MOST_TO_PLAN = 8
 """The same limit for checks that affect only the schedule. Above it, only extremes are tried."""
 
 
-@dataclass(frozen=True, slots=True)
-class Bounds:
+class Bounds(NamedTuple):
     """Bounds on how a vote can end.
 
     Attributes:
@@ -48,8 +46,10 @@ class Bounds:
         return self.ending in (Reason.DECIDED, Reason.SETTLED)
 
 
-class Overrides(NamedTuple):
-    """What could end a vote, or delay its end, apart from its stop rule.
+class LookAhead:
+    """The look-ahead of one vote. Its bounds only tighten, so it keeps them between calls.
+
+    The attributes say what else could end the vote, or delay its end. The caller updates them.
 
     Attributes:
         may_be_empty: The first `GIVE_UP_AFTER` traces may all turn out to be lost.
@@ -57,45 +57,36 @@ class Overrides(NamedTuple):
         awaits_members: The vote cannot stop yet, because it awaits a member of the ensemble.
     """
 
-    may_be_empty: bool = False
-    copies_until: int = 0
-    awaits_members: bool = False
-
-
-class LookAhead:
-    """The look-ahead of one vote. Its bounds only tighten, so it keeps them between calls."""
+    may_be_empty = awaits_members = False
+    copies_until = 0
 
     def __init__(self, count: Count, abstain: Abstain | None) -> None:
         self._rule, self._abstain = count.guide, abstain
         self._unweighted = count.is_predictable
         self._needed, self._horizon = 0, count.tally.budget
-        self._overrides = Overrides()
+        # Whether the result can be known early. Most tests of abstention read the final tally.
+        is_plain = abstain is None or abstain.asks_only_a_decision
+        self.may_settle = self._rule is not None and self._unweighted and is_plain
 
-    @property
-    def may_settle(self) -> bool:
-        """Whether the result can be known early. Most tests of abstention read the final tally."""
-        plain = self._abstain is None or self._abstain.asks_only_a_decision
-        return self._rule is not None and self._unweighted and plain
-
-    def bounds(self, vote: PartialVote, overrides: Overrides, launched: int) -> Bounds:
+    def bounds(self, vote: PartialVote, launched: int) -> Bounds:
         """Find the earliest and latest ends of `vote`, and whether it can end now.
 
         It can if every outcome of the pending traces gives the same winner, or every outcome
         abstains. The traces counted so far must not have ended it.
         """
-        self._overrides = overrides
-        if not overrides.awaits_members:
+        if not self.awaits_members:
             self._horizon = self._find_horizon(vote, launched)
         self._needed = self._find_needed(vote)
-        if not overrides.awaits_members and self._has_one_winner(vote.at(self._horizon)):
+        if not self.awaits_members and self._has_one_winner(vote.at(self._horizon)):
             decided = not any(map(self._could_be_undecided, vote.ahead(end=self._horizon)))
             if decided or self._abstain is None:
                 ending = Reason.DECIDED if decided else Reason.SETTLED
                 return Bounds(self.first_end(vote), self._horizon, ending)
         # Later positions are likelier to pass, so they are tried first.
         backwards = map(vote.at, range(self._horizon, vote.counted, -1))
-        hopeless = self._abstain and not any(map(self._could_pass, backwards))
-        return Bounds(self._needed, self._horizon, Reason.HOPELESS if hopeless else None)
+        if self._abstain and not any(map(self._could_pass, backwards)):
+            return Bounds(self._needed, self._horizon, Reason.HOPELESS)
+        return Bounds(self._needed, self._horizon)
 
     def first_end(self, vote: PartialVote) -> int:
         """The first position at which the vote could end."""
@@ -104,14 +95,17 @@ class LookAhead:
 
     def could_end(self, here: Position, *, proved: bool = True) -> bool:
         """Whether the stop rule, the budget or a lack of votes might end the vote here."""
-        if here.is_last or (self._overrides.may_be_empty and here.read == GIVE_UP_AFTER):
+        if here.is_last or (self.may_be_empty and here.read == GIVE_UP_AFTER):
             return True
         return self._could(here, lambda _, verdicts: verdicts != CONTINUES, proved=proved)
 
     def must_end(self, here: Position, *, proved: bool = True) -> bool:
         """Whether every outcome that reaches this position ends the vote."""
-        goes_on = self._could(here, lambda _, verdicts: CONTINUE in verdicts, proved=proved)
-        return here.is_last or not goes_on
+        if CONTINUE in self.verdicts(here.counts(), here):  # The usual case, so it is tried first.
+            return here.is_last
+        return here.is_last or not self._could(
+            here, lambda _, said: CONTINUE in said, proved=proved
+        )
 
     def verdicts(self, counts: Counts, here: Position) -> Verdicts:
         """What the stop rule might say of these counts."""
@@ -135,7 +129,7 @@ class LookAhead:
         return any(test(counts, self.verdicts(counts, here)) for counts in here.outcomes())
 
     def _find_horizon(self, vote: PartialVote, launched: int) -> int:
-        for here in map(vote.at, range(vote.counted + 1, self._horizon)):
+        for here in vote.ahead(end=self._horizon - 1):
             # Past the launched traces, a horizon is of use only if the winner is certain there.
             if here.pending > MOST_TO_PROVE or (here.read > launched and not here.is_safe):
                 break
@@ -159,7 +153,7 @@ class LookAhead:
 
     def _has_one_winner(self, last: Position) -> bool:
         """Whether the same answer wins wherever the vote could end, up to `last`."""
-        if not (last.is_safe and self.may_settle) or self._overrides.may_be_empty:
+        if not (last.is_safe and self.may_settle) or self.may_be_empty:
             return False
         return not any(self._could_lose(here, last) for here in last.vote.ahead(end=last.read))
 
@@ -178,7 +172,7 @@ class LookAhead:
     def _could_be_undecided(self, here: Position) -> bool:
         """Whether the vote might end here with no decision."""
         known_votes = here.lead + here.rival + here.others
-        may_be_copies = here.read <= self._overrides.copies_until
+        may_be_copies = here.read <= self.copies_until
 
         def undecided(counts: Counts, verdicts: Verdicts) -> bool:
             if GIVE_UP in verdicts or (here.is_last and CONTINUE in verdicts):
@@ -203,7 +197,7 @@ class LookAhead:
         return self.could_end(here)
 
     def _may_be_copies(self, here: Position) -> bool:
-        return STOP_AFTER <= here.read <= self._overrides.copies_until
+        return copies.STOP_AFTER <= here.read <= self.copies_until
 
 
 def passes_if_unanimous(count: Count, abstain: Abstain) -> bool:

@@ -4,7 +4,6 @@ import re
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -12,7 +11,7 @@ from asyncstop._engine import Ledger, LiveTrace
 from asyncstop._voting.conclusion import conclude
 from asyncstop._voting.probabilities import Distribution, LabelReader, Token, usable_tokens
 from asyncstop._voting.settings import VoteSettings
-from asyncstop._voting.voting import Voting, reraise
+from asyncstop._voting.voting import Voting
 from asyncstop.answers import Label
 from asyncstop.errors import LogprobsError, Scope, SetupError
 from asyncstop.results import Candidate, Reason, Result, Status
@@ -48,19 +47,14 @@ class OneRequest(Voting):
     """Reads the labels' probabilities from one reply, and samples only if that cannot be done."""
 
     source: LabelSource
-    _is_sampling = False
+    _was_refused = False
     _trace: LiveTrace | None = None
 
-    def start(
-        self,
-        ledger: Ledger,
-        decide: Callable[[Result], None],
-        fail: Callable[[Exception], None] = reraise,
-    ) -> None:
-        self._ledger, self._decide, self._fail = ledger, decide, fail
+    def start(self, ledger: Ledger, decide: Callable[[Result], None]) -> None:
+        self._ledger, self._decide = ledger, decide
         self._profile = describe(self.source).profile
         if self._profile and self._profile.gives_probabilities is False:
-            self._sample()
+            super().start(ledger, decide)
             return
         seed = secrets.randbits(63) if self.settings.seed is None else self.settings.seed
         request = TraceRequest(0, trace_seed(seed, -1), _TOP_LOGPROBS, token_texts=True)
@@ -69,7 +63,7 @@ class OneRequest(Voting):
         )
 
     def interrupt(self, reason: Reason) -> None:
-        if self._is_sampling:
+        if self._has_started:
             return super().interrupt(reason)
         return self._conclude(Result(reason=reason))
 
@@ -87,8 +81,7 @@ class OneRequest(Voting):
         if isinstance(error, SetupError) and error.scope is Scope.BACKEND:
             self._ledger.close_all()
             return self._fail(error)
-        if isinstance(error, SetupError) and error.code is None:
-            self._decide = partial(self._decide_after_refusal, self._decide)
+        self._was_refused = isinstance(error, SetupError) and error.code is None
         if error:
             return self._give_up(trace, remember=False)
         if not (tokens := usable_tokens(trace.payload)):
@@ -100,11 +93,11 @@ class OneRequest(Voting):
             self._profile.gives_probabilities = True
         return self._conclude(result)
 
-    def _decide_after_refusal(self, decide: Callable[[Result], None], result: Result) -> None:
-        """If the samples succeeded, the server refused the direct request and not the prompt."""
-        if result.tally:
+    def _deliver(self, result: Result) -> None:
+        # If the samples succeeded, the server refused the direct request and not the prompt.
+        if self._was_refused and result.tally:
             self._remember_to_sample()
-        decide(result)
+        self._decide(result)
 
     def _remember_to_sample(self) -> None:
         if self._profile and self._profile.gives_probabilities is None:
@@ -122,8 +115,8 @@ class OneRequest(Voting):
         outside = 0.0 if written is not None else 1 - found.unknown - sum(found.labels.values())
         if found.unknown > max([outside, *found.labels.values()]):
             return None
-        labels, vote = reader.label.labels, self.settings.vote
-        if isinstance(vote, Mean | Median) and found.unknown * _span(labels) > vote.within:
+        labels, vote, unknown = reader.label.labels, self.settings.vote, found.unknown
+        if isinstance(vote, Mean | Median) and unknown * (max(labels) - min(labels)) > vote.within:
             return None  # As when "1" may begin "10": leaving it out would bias the estimate.
         if written is not None:
             trace.answer = trace.key = labels[written]
@@ -144,11 +137,7 @@ class OneRequest(Voting):
             self._remember_to_sample()
         trace.role = "probe"
         self._ledger.end(trace, trace.outcome or Status.CANCELLED)
-        self._sample()
-
-    def _sample(self) -> None:
-        self._is_sampling = True
-        super().start(self._ledger, self._decide, self._fail)
+        super().start(self._ledger, self._decide)
 
 
 def _summarise(found: Distribution, labels: tuple[Any, ...], settings: VoteSettings) -> Result:
@@ -175,10 +164,6 @@ def _summarise(found: Distribution, labels: tuple[Any, ...], settings: VoteSetti
         tally=tuple(Candidate(label, int(n == 0), p) for n, (label, p) in enumerate(ranked)),
         probabilities=probabilities,
     )
-
-
-def _span(marks: tuple[float, ...]) -> float:
-    return max(marks) - min(marks)
 
 
 def _estimate(vote: Mean | Median, probabilities: dict[float, float]) -> float:

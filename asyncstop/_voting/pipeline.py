@@ -1,4 +1,4 @@
-"""Takes each trace from its first chunk to a ballot, through the stages in `samples.py`.
+"""Takes each trace from its first chunk to a ballot.
 
 A trace is watched by the pruner while it streams, read when it closes, held if DeepConf's threshold
 is not known yet, and scored if a rule has a scoring function. It is then *ready*, and goes to the
@@ -8,59 +8,111 @@ run here, since the vote may never need that sample.
 
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
 from asyncstop._confidence import with_confidences
 from asyncstop._engine import Ledger, LiveTrace, Steps
-from asyncstop._voting.pruning import Warmup
 from asyncstop._voting.reading import Reader
-from asyncstop._voting.samples import Sample, Stage
 from asyncstop._voting.settings import VoteSettings
+from asyncstop._voting.warmup import Warmup, warmups_for
 from asyncstop.errors import SetupError
 from asyncstop.events import ThresholdSet
 from asyncstop.policy.options import MAX_TRACES
 from asyncstop.results import Status
 from asyncstop.rules import Ballot, DeepConf
-from asyncstop.sources import Chunk, Source
+from asyncstop.sources import Chunk, Source, members_of, trace_seed
 
 _TOKENS_PER_PAUSE = 32_000
-_AWAITING = (Stage.READING, Stage.SCORING)
+
+
+class Stage(Enum):
+    """Where a sample is on its way to the count. It may skip stages, or be sent again."""
+
+    UNSENT = auto()
+    STREAMING = auto()
+    READING = auto()
+    """Its answer and key are being worked out."""
+    HELD = auto()
+    """It is read, and waits for DeepConf's threshold."""
+    SCORING = auto()
+    """The rules' scoring functions are running on its ballot."""
+    ENDED = auto()
+    """It was cancelled, or is ready to be counted with a ballot, an error or neither."""
+
+
+@dataclass(slots=True, eq=False)
+class Sample:
+    """One trace of a vote.
+
+    Attributes:
+        number: Its position in the vote's launch order. A run may have other traces too.
+        watcher: The pruner's function for this trace, once its first chunk has come.
+        work: Its reading or scoring steps, which are stopped if it is cancelled.
+        ballot: Its vote, once it is ready.
+        fault: An error that ends the run, if the vote turns out to need this trace.
+    """
+
+    number: int
+    trace: LiveTrace
+    stage: Stage = Stage.UNSENT
+    watcher: Callable[[Chunk], bool] | None = None
+    work: Steps | None = None
+    ballot: Ballot | None = None
+    fault: Exception | None = None
+
+    @property
+    def ended(self) -> bool:
+        """Whether nothing more will happen to it."""
+        return self.stage is Stage.ENDED
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it cast no vote, although it was neither dropped nor cancelled."""
+        return self.ballot is None and self.trace.status not in (Status.DROPPED, Status.CANCELLED)
 
 
 class Pipeline:
     """The samples of one vote.
 
     Args:
-        models: The sources, which are sampled in rotation.
+        seed: The run's seed, from which each sample's seed is derived.
+        watch: `Extractor.watch`, if traces may be closed at their answer.
         on_ready: Is called with each sample that is ready to be counted.
         on_change: Is called after anything that might move the vote on.
 
     Attributes:
+        models: The sources, which are sampled in rotation.
         samples: In launch order.
-        in_flight: How many are sent, and neither ready nor cancelled.
+        in_flight: How many are sent and have not ended.
+        held_votes: How many leading samples wait for DeepConf's warm-up before they vote.
     """
 
     def __init__(
         self,
         ledger: Ledger,
         settings: VoteSettings,
-        models: Sequence[Source],
+        source: Source,
         reader: Reader,
-        warmups: Sequence[Warmup],
         *,
+        seed: int,
+        watch: Callable[[], Callable[[str], bool] | None] | None,
         on_ready: Callable[[Sample], None],
         on_change: Callable[[], None],
     ) -> None:
+        self.models = members_of(source)
         self.samples: list[Sample] = []
         self.in_flight = 0
+        self.on_change, self._on_ready = on_change, on_ready
+        self._ledger, self._settings, self._reader, self._watch = ledger, settings, reader, watch
+        self._first_seed = trace_seed(seed, 0)
         self._unsent: list[int] = []  # A heap of samples that a request did not answer.
         self._cancelled_from = settings.max_traces
-        self._ledger, self._settings, self._models = ledger, settings, models
-        self._reader, self._warmups = reader, warmups
-        self._on_ready, self._on_change = on_ready, on_change
-        self._gives_scores = all(warmup.gives_scores for warmup in warmups)
+        self._warmups = warmups_for(settings, len(self.models))
+        self.held_votes = sum(warmup.size for warmup in self._warmups if warmup.holds_votes)
         # DeepConf's meters come from the warm-up, which can judge a trace again later.
         self._pruner = None if isinstance(settings.prune, DeepConf) else settings.prune
 
@@ -68,7 +120,7 @@ class Pipeline:
         """The number of the next sample to send."""
         return self._unsent[0] if self._unsent else len(self.samples)
 
-    def take(self, most: int, first_seed: int) -> list[Sample]:
+    def take(self, most: int) -> list[Sample]:
         """Up to `most` consecutive samples from `first_unsent` on, to be sent now."""
         taken: list[Sample] = []
         for number in range(first := self.first_unsent(), first + most):
@@ -77,9 +129,9 @@ class Pipeline:
             if self._unsent:
                 heapq.heappop(self._unsent)
             else:
-                self._add((first_seed + number) % 2**31)
+                self._add()
             taken.append(self.samples[number])
-            taken[-1].move(Stage.STREAMING)
+            taken[-1].stage = Stage.STREAMING
         self.in_flight += len(taken)
         return taken
 
@@ -89,8 +141,10 @@ class Pipeline:
         for sample in self.samples[start : self._cancelled_from]:
             if not sample.ended:
                 # One whose answer or score is still awaited counts as cancelled, not as unread.
-                outcome = None if sample.stage in _AWAITING else sample.trace.outcome
-                self._leave(sample, Stage.CANCELLED, outcome or Status.CANCELLED)
+                outcome = (
+                    None if sample.stage in (Stage.READING, Stage.SCORING) else sample.trace.outcome
+                )
+                self._end(sample, outcome or Status.CANCELLED)
         self._cancelled_from = min(self._cancelled_from, start)
         return start > number
 
@@ -106,16 +160,15 @@ class Pipeline:
             if sample.stage is Stage.HELD:
                 self._judge(sample, dropped=False)
 
-    def _add(self, seed: int) -> None:
+    def _add(self) -> None:
         number = len(self.samples)
         trace = self._ledger.add(
-            self._models[number % len(self._models)],
-            seed,
+            self.models[number % len(self.models)],
+            (self._first_seed + number) % 2**31,
             on_chunk=partial(self._on_chunk, number) if self._warmups or self._pruner else None,
             on_closed=partial(self._on_closed, number),
-            ends_loops=self._settings.end_loops,
         )
-        trace.watch = self._reader.watch
+        trace.watch = self._watch
         self.samples.append(sample := Sample(number, trace))
         if self._warmups:
             trace.meter = self._warmup_of(sample).add(trace)
@@ -129,7 +182,7 @@ class Pipeline:
             self._fail(sample, fault)
         else:
             self._judge(sample, dropped=True)
-        self._on_change()
+        self.on_change()
 
     def _drops(self, sample: Sample, chunk: Chunk) -> bool:
         meter, measure = sample.trace.meter, self._settings.measure
@@ -146,21 +199,21 @@ class Pipeline:
         if sample.ended or self._ledger.over:
             pass
         elif trace.call is None:
-            sample.move(Stage.UNSENT)
+            sample.stage = Stage.UNSENT
             heapq.heappush(self._unsent, number)
             self.in_flight -= 1
         else:
-            sample.move(Stage.READING)
+            sample.stage = Stage.READING
             self._work(sample, self._read(sample))
         if not any(map(_is_closing, self.samples[number + 1 : number + 2])):
-            self._on_change()  # Once for each call, after its last trace.
+            self.on_change()  # Once for each call, after its last trace.
 
     def _read(self, sample: Sample) -> Steps:
         trace = sample.trace
         try:
             # In an ensemble, the other models carry on without one that is down.
             if isinstance(error := trace.error, SetupError) and not (
-                error.is_outage and self._models[1:]
+                error.is_outage and self.models[1:]
             ):
                 raise error
             if trace.meter and trace.is_complete:
@@ -171,12 +224,12 @@ class Pipeline:
             return self._fail(sample, fault)
         if not self._warmups:
             return self._judge(sample, dropped=False)
-        sample.move(Stage.HELD)
+        sample.stage = Stage.HELD
         warmup = self._warmup_of(sample)
         if (dropped := warmup.drops(trace)) is not None:
             self._judge(sample, dropped=dropped)
         if warmup.ends_with(trace):
-            self._ledger.perform(self._calibrate(warmup, trace.info.model), self._on_change)
+            self._ledger.perform(self._calibrate(warmup, trace.info.model), self.on_change)
 
     def _calibrate(self, warmup: Warmup, model: str | None) -> Steps:
         yield from warmup.calibrate(self._ledger.pause)
@@ -195,17 +248,19 @@ class Pipeline:
 
     def _judge(self, sample: Sample, *, dropped: bool) -> None:
         trace = sample.trace
-        if dropped or trace.key is None:
-            self._mark_ready(
-                sample, Status.DROPPED if dropped else trace.outcome or Status.CANCELLED
-            )
+        if dropped:
+            self._mark_ready(sample, Status.DROPPED)
+        elif trace.key is None:
+            self._mark_ready(sample, trace.outcome or Status.CANCELLED)
         else:
-            sample.move(Stage.SCORING)
+            sample.stage = Stage.SCORING
             self._work(sample, self._score(sample))
 
     def _score(self, sample: Sample) -> Steps:
         trace = sample.trace
-        scores = trace.meter.scores(complete=True) if trace.meter and self._gives_scores else None
+        scores = None
+        if trace.meter and all(warmup.gives_scores for warmup in self._warmups):
+            scores = trace.meter.scores(complete=True)
         marks: dict[int, Any] = {}
         ballot = Ballot(
             trace.index,
@@ -232,19 +287,19 @@ class Pipeline:
         self._mark_ready(sample, Status.FAILED)
 
     def _mark_ready(self, sample: Sample, status: Status) -> None:
-        self._leave(sample, Stage.READY, status)
+        self._end(sample, status)
         self._on_ready(sample)
 
-    def _leave(self, sample: Sample, stage: Stage, status: Status) -> None:
+    def _end(self, sample: Sample, status: Status) -> None:
         self.in_flight -= sample.stage is not Stage.UNSENT
-        sample.move(stage)
+        sample.stage = Stage.ENDED
         if sample.work is not None:
             self._ledger.stop(sample.work)
         self._ledger.end(sample.trace, status)
 
     def _work(self, sample: Sample, steps: Steps) -> None:
         sample.work = steps
-        self._ledger.perform(steps, self._on_change)
+        self._ledger.perform(steps, self.on_change)
 
     def _warmup_of(self, sample: Sample) -> Warmup:
         return self._warmups[sample.number % len(self._warmups)]

@@ -1,21 +1,19 @@
-"""Reads a trace's answer and key, with `extract` and then `key`. Either may be async."""
+"""From a reply to what it is counted as: its answer, its key, and the key's group.
+
+`Reader` calls the extractor and then its `key`. `Groups` joins the keys that its `equal` or
+`assign` counts as one answer. Any of these may be async.
+"""
 
 import inspect
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from asyncstop._engine import LiveTrace, Steps
-from asyncstop._engine.waiting import Signal
+from asyncstop._engine.waiting import FirstTrue, Signal
 from asyncstop._values import freeze, is_answer, key_of
-from asyncstop.answers import Extractor
-
-
-@dataclass(frozen=True, slots=True)
-class Exact:
-    """A key that agrees only with itself, and that no key of the user's can equal."""
-
-    value: Hashable
+from asyncstop._voting.keys import Exact
+from asyncstop.answers import Extractor, Group
 
 
 class Reading(NamedTuple):
@@ -48,18 +46,11 @@ class Reader:
         values: What each key was before it was made hashable.
     """
 
-    def __init__(
-        self, extractor: Extractor[Any], others: OtherReplies, *, closes_early: bool = False
-    ) -> None:
-        self._closes_early = closes_early
+    def __init__(self, extractor: Extractor[Any], others: OtherReplies) -> None:
         self.values: dict[Hashable, Any] = {}
         self._extractor, self._others = extractor, others
         self._keys: dict[object, Hashable] = {}
         self._under_way: dict[object, Signal] = {}
-
-    def watch(self) -> Callable[[str], bool] | None:
-        """`Extractor.watch` for a new trace, if this vote may close traces at their answer."""
-        return self._extractor.watch() if self._closes_early else None
 
     def read(self, trace: LiveTrace) -> Steps:
         """Set the trace's `answer` and `key`, if it has them."""
@@ -103,3 +94,101 @@ class Reader:
                 raise
             return trace.index, "left for `equal` to compare"
         return key if key == key else None
+
+
+class Groups:
+    """The groups of one vote.
+
+    Keys are put in groups in counting order, so timing cannot change the groups. A group is named
+    by its first key. Keys are compared only within a family (`Extractor.family`).
+
+    Args:
+        values: What each key was before it was made hashable, which is what gets compared.
+
+    Attributes:
+        merges: How many keys have joined the group of another.
+    """
+
+    def __init__(self, extractor: Extractor[Any], values: Mapping[Hashable, Any]) -> None:
+        self._extractor = extractor
+        self._compares = extractor.merges_keys
+        self.merges = 0
+        self._values = values
+        self._names: dict[Hashable, Hashable] = {}  # Each grouped key's group.
+        self._groups: dict[Hashable, Group] = {}
+        self._families: defaultdict[Hashable, dict[Group, Hashable]] = defaultdict(dict)
+        self._ungrouped: defaultdict[Hashable, Counter[Hashable]] = defaultdict(Counter)
+        self._family_of: dict[Hashable, Hashable] = {}
+        self._contested: set[Hashable] = set()  # Families where an ungrouped key may join another.
+
+    def knows(self, key: Hashable) -> bool:
+        """Whether `key` has its group."""
+        return key in self._names or isinstance(key, Exact) or not self._compares
+
+    def name(self, key: Hashable) -> Hashable:
+        """The group of `key`, which until it is grouped is its own."""
+        return self._names.get(key, key)
+
+    def expect(self, key: Hashable) -> bool:
+        """Note a vote that will be counted later. Return whether its key has no group to join."""
+        if self.knows(key):
+            return True
+        if key not in self._family_of:
+            self._family_of[key] = self._extractor.family(self._values[key])
+        family = self._family_of[key]
+        self._ungrouped[family][key] += 1
+        if family in self._families or len(self._ungrouped[family]) > 1:
+            self._contested.add(family)
+        return family not in self._contested
+
+    def uncertain(self) -> set[Hashable]:
+        """Return the keys whose votes count as pending, because they may yet join another key.
+
+        In a family with no group yet, the most frequent key is left out. If it later joins the
+        group of a pending trace, that is the same as the pending trace voting for it.
+        """
+        keys: set[Hashable] = set()
+        for family in self._contested:
+            waiting = self._ungrouped[family]
+            keys.update(waiting)
+            if family not in self._families:
+                keys.remove(max(waiting, key=waiting.__getitem__))
+        return keys
+
+    def group(self, key: Hashable) -> Steps:
+        """Give `key` its group, unless it has one."""
+        if self.knows(key):
+            return
+        family, value = self._family_of[key], self._values[key]
+        groups = sorted(self._families.get(family, ()), key=lambda group: -group.votes)
+        group = (yield from self._choose(value, groups)) if groups else None
+        if group is None:
+            group = self._groups[key] = Group([])
+            self._families[family][group] = key
+        self.merges += bool(group.members)
+        group.members.append(value)
+        self._names[key] = self._families[family][group]
+        del self._ungrouped[family][key]
+        if not self._ungrouped[family]:
+            self._contested.discard(family)
+
+    def count(self, key: Hashable) -> None:
+        """Note that a vote for `key` has been counted."""
+        if group := self._groups.get(self.name(key)):
+            group.votes += 1
+
+    def _choose(self, value: Any, groups: Sequence[Group]) -> Steps:
+        """The group that `value` joins, or None. `groups` has the most votes first."""
+        if (chosen := (yield self._extractor.assign(value, groups))) is not NotImplemented:
+            return chosen
+        equal = self._extractor.equal
+        for index, group in enumerate(groups):
+            same = equal(group.members[0], value)
+            # An async `equal` gets all groups at once, after a leader that is likely to match.
+            if inspect.isawaitable(same) and (index or group.votes == 1):
+                rest = [equal(other.members[0], value) for other in groups[index + 1 :]]
+                found = yield FirstTrue([same, *rest])
+                return None if found is None else groups[index + found]
+            if (yield same):
+                return group
+        return None

@@ -4,20 +4,14 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
+from asyncstop._voting.keys import json_key
 from asyncstop._voting.lookahead import passes_if_unanimous
 from asyncstop.answers import JSON, Extractor, FinalAnswer, Number, as_extractor
 from asyncstop.policy import Policy
-from asyncstop.rules import (
-    Abstain,
-    Ballot,
-    DeepConf,
-    DiminishingReturns,
-    PerField,
-    Vote,
-)
+from asyncstop.rules import Abstain, Ballot, DeepConf, DiminishingReturns, PerField, Vote
 from asyncstop.rules.counting import Count, Method, rule_for
 from asyncstop.rules.stopping import AtLeast, Rule, as_rule
 from asyncstop.rules.tally import tally_for
@@ -145,14 +139,22 @@ class VoteSettings(Policy):
     def count(self, least_traces: int = 1) -> Count:
         """A new count, whose rule waits for `least_traces` and for the votes that abstain needs."""
         rule = self.stop_rule
-        least = AtLeast(self.abstain.min_votes if self.abstain else 1, least_traces)
-        if rule and least != AtLeast():
-            rule = as_rule(rule & least)
+        least_votes = self.abstain.min_votes if self.abstain else 1
+        if rule and max(least_votes, least_traces) > 1:
+            rule = as_rule(rule & AtLeast(least_votes, least_traces))
         if isinstance(self.vote, Method):
             return self.vote.count(rule, self.max_traces)
         return Count(tally_for(self.vote, self.max_traces), rule)
 
+    @property
+    def json(self) -> JSON[Any] | None:
+        """The extractor, if answers are JSON and the caller gave no way to compare them."""
+        is_ours = not (self.key or self.equal or isinstance(self.vote, Method))
+        return self.extract if is_ours and isinstance(self.extract, JSON) else None
+
     @cached_property
     def extractor(self) -> Extractor[Any]:
         """`extract`, comparing answers by the vote's key, or else by `key` and `equal` if given."""
+        if type(json := self.json) is JSON:  # A subclass may compare answers in its own way.
+            return as_extractor(json, key=partial(json_key, json.comparer))
         return as_extractor(self.extract, key=getattr(self.vote, "key", self.key), equal=self.equal)

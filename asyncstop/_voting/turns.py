@@ -4,22 +4,21 @@ It opens with a single trace. If that reply has nothing to vote on, it is the tu
 more is spent. Otherwise it is the first ballot of an ordinary vote.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
-from asyncstop._engine import Ledger, LiveTrace
-from asyncstop._schemas import Schema
-from asyncstop._tool_calls import read_tool_calls
-from asyncstop._values import FREE_TEXT_SAMPLES
-from asyncstop._voting.comparing import Comparison, ObjectKey
-from asyncstop._voting.reading import Exact, OtherReplies, Reading
+from asyncstop._engine import LiveTrace
+from asyncstop._schemas import NO_SCHEMA, Schema
+from asyncstop._tool_calls import ToolCall, read_tool_calls
+from asyncstop._values import FREE_TEXT_SAMPLES, Comparer, FieldOptions
+from asyncstop._voting.keys import Exact, ObjectKey
+from asyncstop._voting.reading import OtherReplies, Reading
 from asyncstop._voting.settings import VoteSettings
 from asyncstop._voting.voting import Voting
-from asyncstop._voting.wording import WordingCount, WordingDecider
+from asyncstop._voting.wording import WordingDecider
 from asyncstop.answers import JSON, Extractor
 from asyncstop.results import Reason, Result, Status
-from asyncstop.rules.counting import Count, Method
 from asyncstop.sources import Source
 
 OPENING_TRIES = 3
@@ -27,19 +26,84 @@ OPENING_TRIES = 3
 
 _NO_CALLS = Reading("[]", Exact("no calls"))
 
+OUTPUT = ""
+"""Stands for structured output, where a tool's name is expected."""
 
-class TurnSettings(VoteSettings):
-    """The settings of a turn, whose count merges samples that differ only in wording."""
+Schemas: TypeAlias = Mapping[str, Schema]
+"""Each tool's schema by its name, and the `OUTPUT`'s."""
 
-    def count(self, least_traces: int = 1) -> Count:
-        count = super().count(least_traces)
-        return count if isinstance(self.vote, Method) else WordingCount(count.tally, count.stop)
 
-    @property
-    def json(self) -> JSON[Any] | None:
-        """The extractor, if answers are JSON and the caller gave no way to compare them."""
-        is_ours = not (self.key or self.equal or isinstance(self.vote, Method))
-        return self.extract if is_ours and isinstance(self.extract, JSON) else None
+class Comparison:
+    """Gives the `ObjectKey` of each reply in one turn.
+
+    Args:
+        output_options: The extractor's own options, which apply to structured output only.
+        is_described: Whether `schemas` declare every field. If not, names are checked on replies.
+
+    Raises:
+        ValueError: A name in `options` is not a field of the schemas.
+    """
+
+    def __init__(
+        self,
+        schemas: Schemas,
+        options: FieldOptions,
+        output_options: FieldOptions,
+        *,
+        is_described: bool,
+    ) -> None:
+        self._schemas, self._options = schemas, options
+        output = Comparer(options.plus(output_options), schemas.get(OUTPUT, NO_SCHEMA))
+        self._comparers = {OUTPUT: output}
+        self._undeclared = [name for name in options.names if not is_field(name, schemas)]
+        if is_described and self._undeclared:
+            known = [f"{t}.{name}" if t else name for t, s in schemas.items() for name in s.names]
+            raise ValueError(
+                f"{self._undeclared[0]!r} is no field of this turn's tools or output: "
+                f"{_listed(known)}"
+            )
+
+    def of_output(self, answer: Any) -> ObjectKey:
+        """The key of a JSON reply, once decoded."""
+        return ObjectKey.of((self._comparers[OUTPUT], answer))
+
+    def of_calls(self, calls: Sequence[ToolCall]) -> ObjectKey | None:
+        """The key of a reply's calls; None if the arguments of one are wrapped, or a schema."""
+        objects = [(self._comparer(call.name), call.arguments) for call in calls]
+        if any(comparer.schema.misplaced_fields(arguments) for comparer, arguments in objects):
+            return None
+        return ObjectKey.of(*objects)
+
+    def check_names(self, keys: Collection[ObjectKey]) -> None:
+        """Raise ValueError for a name that neither the schemas nor these replies have."""
+        if not (keys and self._undeclared):
+            return
+        seen = {n for key in keys for each, value in key.objects for n in each.names_in(value)}
+        if unknown := [name for name in self._undeclared if name not in seen]:
+            raise ValueError(
+                f"{unknown[0]!r} is no field of any reply: {_listed(sorted(seen))}. If it is "
+                "optional, or another tool's, give the definitions in tools= or structured="
+            )
+
+    def _comparer(self, tool: str) -> Comparer:
+        if tool not in self._comparers:
+            schema = self._schemas.get(tool, NO_SCHEMA)
+            self._comparers[tool] = Comparer(self._options, schema, tool=tool)
+        return self._comparers[tool]
+
+
+def is_field(name: str, schemas: Schemas) -> bool:
+    """Whether a field may have this dotted name, with or without its tool's in front."""
+    return any(
+        schema.may_have(path.split("."))
+        for tool, schema in schemas.items()
+        for path in {name, name.removeprefix(f"{tool}.")}
+    )
+
+
+def _listed(names: Sequence[str]) -> str:
+    some = ", ".join(repr(name[:60]) for name in names[:20]) + (", ..." if names[20:] else "")
+    return f"the fields are {some}" if names else "there are no fields to compare"
 
 
 class TurnVoting(Voting):
@@ -56,7 +120,7 @@ class TurnVoting(Voting):
     def __init__(
         self,
         source: Source,
-        settings: TurnSettings,
+        settings: VoteSettings,
         comparison: Comparison,
         output: Schema,
         *,
@@ -64,19 +128,19 @@ class TurnVoting(Voting):
         always: bool,
     ) -> None:
         self._comparison, self._tools = comparison, tools
-        if tools or settings.json:
-            self._speculation_cap = FREE_TEXT_SAMPLES
-            self._decider_type = WordingDecider
-        if settings.json:
-            settings = replace(settings, extract=_Output(settings.json, output, comparison))
-        calls = _Calls(comparison, lambda: self._voting) if tools else None
-        super().__init__(source, settings, calls)
+        if json := settings.json:
+            settings = replace(settings, extract=_Output(json, output, comparison))
+        super().__init__(
+            source, settings, _Calls(comparison, lambda: self._voting) if tools else None
+        )
+        if tools or json:
+            self._speculation_cap, self._decider_type = FREE_TEXT_SAMPLES, WordingDecider
         # Whoever asks for abstention must never get a reply that no vote has seen.
         self._voting = always or settings.abstain is not None
         self._passed_on = False
 
-    def start(self, ledger: Ledger, decide: Callable[[Result], None], *more: Any) -> None:
-        super().start(ledger, lambda result: decide(self._with_reply(result)), *more)
+    def _deliver(self, result: Result) -> None:
+        self._decide(self._with_reply(result))
 
     def _step(self) -> bool:
         if not self._voting:

@@ -13,48 +13,28 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from enum import Enum, auto
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from asyncstop import _checks
 from asyncstop._engine import Ledger, Steps
-from asyncstop._engine.waiting import ask
+from asyncstop._engine.waiting import ask_judge
 from asyncstop._values import key_of
-from asyncstop._voting.announcing import Announcer
 from asyncstop._voting.conclusion import conclude, failure_of
 from asyncstop._voting.deciding import Decider
-from asyncstop._voting.grouping import Groups
-from asyncstop._voting.lookahead import Bounds
-from asyncstop._voting.pipeline import Pipeline
-from asyncstop._voting.pruning import warmups_for
-from asyncstop._voting.reading import OtherReplies, Reader
-from asyncstop._voting.recording import Recording
-from asyncstop._voting.samples import Sample
+from asyncstop._voting.pipeline import Pipeline, Sample
+from asyncstop._voting.reading import Groups, OtherReplies, Reader
 from asyncstop._voting.scheduling import Scheduler
 from asyncstop._voting.settings import VoteSettings
 from asyncstop._voting.variants import AnswerMap
+from asyncstop._voting.wording import WordingDecider
+from asyncstop.events import VoteCast
 from asyncstop.results import Candidate, Reason, Result, Status, Trace
-from asyncstop.sources import Source, describe, members_of, trace_seed
+from asyncstop.rules import Ballot, Tally
+from asyncstop.sources import Source, describe, members_of
 
 _WORK_PER_PAUSE = 64
 """How many traces are counted, sent or cancelled before other tasks get a turn."""
-
-
-class _Phase(Enum):
-    NEW = auto()
-    VOTING = auto()
-    PAUSED = auto()
-    DONE = auto()
-
-
-def reraise(error: Exception) -> NoReturn:
-    """The default failure handler of a vote. A cascade passes its own, to try the next stage."""
-    raise error
-
-
-def _answers_are_listed(source: Source) -> bool:
-    return all(isinstance(describe(member).variant, AnswerMap) for member in members_of(source))
 
 
 class Voting:
@@ -62,76 +42,59 @@ class Voting:
 
     Args:
         others: Replies that vote although they are not answers.
+
+    Attributes:
+        on_failure: Is given an error that ends the vote, in place of its being raised. A cascade
+            sets it, to try the next stage.
     """
 
+    on_failure: Callable[[Exception], None] | None = None
     _speculation_cap: int | None = None
-    _decider_type = Decider
     _closes_early = True
 
     def __init__(
         self, source: Source, settings: VoteSettings, others: OtherReplies | None = None
     ) -> None:
         _checks.function("source", source)
-        settings.check_with(members_of(source))
-        if _answers_are_listed(source) and not (
-            settings.key or settings.equal or hasattr(settings.vote, "key")
-        ):
+        settings.check_with(models := members_of(source))
+        is_listed = all(isinstance(describe(model).variant, AnswerMap) for model in models)
+        if is_listed and not (settings.key or settings.equal or hasattr(settings.vote, "key")):
             settings = replace(settings, key=key_of)  # The extractor would merge "Cat" with "cat".
         self.source, self.settings = source, settings
         self._others = others or OtherReplies()
-        self._phase = _Phase.NEW
+        self._decider_type = WordingDecider if settings.json else Decider
+        self._has_started = self._is_active = self._is_recording = self._is_saving = False
         self._grouping: Sample | None = None
-        self._recording: Recording | None = None
         self._ending: tuple[Reason, int] | None = None
 
-    def start(
-        self,
-        ledger: Ledger,
-        decide: Callable[[Result], None],
-        fail: Callable[[Exception], None] = reraise,
-    ) -> None:
-        """Build the vote's parts and send its first requests. It ends in `decide` or `fail`."""
-        settings, models = self.settings, members_of(self.source)
+    def start(self, ledger: Ledger, decide: Callable[[Result], None]) -> None:
+        """Build the vote's parts and send its first requests."""
+        self._ledger, self._decide, settings = ledger, decide, self.settings
         seed = secrets.randbits(63) if settings.seed is None else settings.seed
-        self._ledger, self._decide, self._fail = ledger, decide, fail
-        judge_seed = trace_seed(seed, -(2**20))  # Far from every sample's seed.
-        self._extractor = settings.extractor.bind(partial(ask, ledger, judge_seed))
-        reader = Reader(self._extractor, self._others, closes_early=self._closes_early)
-        warmups = warmups_for(settings, len(models))
-        self._groups = Groups(self._extractor, reader.values)
-        self._announcer = Announcer(ledger, settings, self._groups)
-        warmup = sum(each.size for each in warmups if each.holds_votes)
-        self._decider = self._decider_type(settings, self._groups, warmup, self.source)
-        self._pipeline = Pipeline(
+        self._extractor = settings.extractor.bind(partial(ask_judge, ledger, seed))
+        self._reader = Reader(self._extractor, self._others)
+        self._groups = Groups(self._extractor, self._reader.values)
+        self._announcer = _Announcer(ledger, settings, self._groups)
+        self._pipeline = pipeline = Pipeline(
             ledger,
             settings,
-            models,
-            reader,
-            warmups,
+            self.source,
+            self._reader,
+            seed=seed,
+            watch=self._extractor.watch if self._closes_early else None,
             on_ready=self._on_ready,
             on_change=self._advance,
         )
-        self._scheduler = Scheduler(
-            ledger,
-            settings,
-            models,
-            self._pipeline,
-            self._decider,
-            seed=seed,
-            speculation_cap=self._speculation_cap,
-            on_change=self._advance,
-        )
-        if settings.record and not ledger.has_budget and settings.record.chooses():
-            groups = Groups(self._extractor, reader.values)
-            self._recording = Recording(
-                ledger, settings, self._pipeline, self._scheduler, groups, self._advance
-            )
-        self._phase = _Phase.VOTING
-        self._advance()
+        self._decider = decider = self._decider_type(settings, self._groups, pipeline)
+        self._scheduler = Scheduler(ledger, settings, pipeline, decider, self._speculation_cap)
+        if settings.record and not ledger.has_budget:
+            self._is_recording = settings.record.chooses()
+        self._has_started = True
+        self._resume()
 
     def interrupt(self, reason: Reason) -> None:
-        if self._recording:  # The traces that have ended may be enough to decide.
-            self._recording = None
+        if self._is_recording:  # The traces that have ended may be enough to decide.
+            self._is_recording = False
             self._advance()
             self._ledger.interrupt(reason)
             return
@@ -140,34 +103,34 @@ class Voting:
         self._finish(*self._ending or (reason, len(self._decider.positions)))
 
     def standing(self) -> tuple[Any, tuple[Candidate, ...]]:
-        if self._phase is _Phase.NEW:
+        if not self._has_started:
             return None, ()
         result, _ = self._decider.recount().result(Reason.CANCELLED)
         return result.answer, result.tally
 
     def _on_ready(self, sample: Sample) -> None:
         self._decider.receive(sample)
-        self._scheduler.learn(sample.trace)
+        self._scheduler.learn_length(sample.trace)
         if sample.ballot and self._groups.expect(sample.ballot.key):
             self._announcer.announce(sample.ballot)
 
     def _advance(self) -> None:
-        while self._phase is _Phase.VOTING and self._step():
+        while self._is_active and self._step():
             if not self._ledger.perform(self._pause(), self._resume):
-                self._phase = _Phase.PAUSED
+                self._is_active = False
 
     def _pause(self) -> Steps:
         yield self._ledger.pause()
 
     def _resume(self) -> None:
-        self._phase = _Phase.VOTING
+        self._is_active = True
         self._advance()
 
     def _step(self) -> bool:
         """Count, cancel and send up to `_WORK_PER_PAUSE` traces. Return whether work remains."""
         if self._ending:
             return self._cancel_and_finish(*self._ending)
-        if self._recording and self._recording.holds_vote():
+        if self._is_recording and self._waits_for_recording():
             return False
         for _ in range(_WORK_PER_PAUSE):
             if not self._is_countable(self._decider.next_sample()):
@@ -194,23 +157,49 @@ class Voting:
             self._decider.fail_next(sample, fault)
 
     def _act_on_bounds(self) -> bool:
-        bounds, targets = self._scheduler.plan()
+        bounds = self._scheduler.plan()
         # With no reply yet, a hopeless vote may have to raise instead.
-        hopeless = bounds.ending is Reason.HOPELESS and self._decider.has_a_reply
-        if bounds.ending and (hopeless or self._is_settled(bounds)):
+        if bounds.ending and (bounds.settled or self._decider.has_a_reply):
             return self._cancel_and_finish(bounds.ending, bounds.horizon)
         if fault := self._decider.fault_before(bounds.needed):
             self._close()
             self._fail(fault)
             return False
         in_order = not self.settings.by_finish
-        if in_order and self._pipeline.cancel_from(targets.horizon, _WORK_PER_PAUSE):
+        if in_order and self._pipeline.cancel_from(self._scheduler.horizon, _WORK_PER_PAUSE):
             return True
-        self._scheduler.mark_needed(targets)
-        return all(self._scheduler.send_next(targets) for _ in range(_WORK_PER_PAUSE))
+        return self._scheduler.send_planned(_WORK_PER_PAUSE)
 
-    def _is_settled(self, bounds: Bounds) -> bool:
-        return bounds.settled
+    def _waits_for_recording(self) -> bool:
+        """Send or save a recorded vote's whole budget, and return whether the count must wait."""
+        samples = self._pipeline.samples
+        if self._is_saving:
+            pass
+        elif any(sample.fault for sample in samples):
+            self._is_recording = False
+        elif len(samples) == self.settings.max_traces and all(sample.ended for sample in samples):
+            self._is_saving = True
+            self._ledger.perform(self._save(samples), self._advance)
+        else:
+            self._scheduler.send_all()
+        return self._is_recording
+
+    def _save(self, samples: list[Sample]) -> Steps:
+        assert self.settings.record is not None
+        # Separate groups, so that comparing the later answers cannot affect the vote.
+        groups, traces = Groups(self._extractor, self._reader.values), []
+        try:
+            for sample in samples:
+                if (key := sample.ballot and sample.ballot.key) is not None:
+                    groups.expect(key)
+                    yield from groups.group(key)
+                    groups.count(key)
+                traces.append(replace(self._ledger.freeze(sample.trace), key=groups.name(key)))
+        except Exception:  # The vote raises it, if it needs that comparison.
+            traces.clear()
+        if any(trace.key is not None for trace in traces):
+            yield self.settings.record.save(samples[0].trace.info, traces)
+        self._is_recording = False
 
     def _cancel_and_finish(self, reason: Reason, read: int) -> bool:
         """Cancel a batch of traces, and `_finish` if none is left. Return whether more remain."""
@@ -246,18 +235,52 @@ class Voting:
             window=window,
             finish_order=self.settings.by_finish,
         )
-        return self._decide(conclude(result, own, self.settings, self._extractor))
+        return self._deliver(conclude(result, own, self.settings, self._extractor))
 
     def _group_without_waiting(self, sample: Sample | None) -> None:
         """Group a key as the vote ends. If its comparison is async, it stays in its own group."""
         if sample and sample.ballot and not self._groups.knows(sample.ballot.key):
             with suppress(Exception):  # The sequential algorithm may never reach this key.
-                if not self._ledger.perform(
-                    steps := self._groups.group(sample.ballot.key), self._advance
-                ):
+                steps = self._groups.group(sample.ballot.key)
+                if not self._ledger.perform(steps, self._advance):
                     self._ledger.stop(steps)
 
+    def _deliver(self, result: Result) -> None:
+        self._decide(result)
+
+    def _fail(self, error: Exception) -> None:
+        if self.on_failure is None:
+            raise error
+        self.on_failure(error)
+
     def _close(self) -> tuple[Trace, ...]:
-        self._phase = _Phase.DONE
+        self._is_active = False
         self._pipeline.cancel_from(0)
         return self._ledger.close_all()
+
+
+class _Announcer:
+    """Publishes `VoteCast` events. Their tallies are computed only if there is a listener."""
+
+    def __init__(self, ledger: Ledger, settings: VoteSettings, groups: Groups) -> None:
+        self._ledger, self._settings, self._groups = ledger, settings, groups
+        self._announced: set[int] = set()
+        self._ballots: list[Ballot] = []
+        self._tally: Tally | None = None
+        self._merges = 0
+
+    def announce(self, ballot: Ballot) -> None:
+        """Publish the event for `ballot`, unless that has been done."""
+        if ballot.index not in self._announced:
+            self._announced.add(ballot.index)
+            self._ledger.emit(partial(self._event, ballot))
+
+    def _event(self, ballot: Ballot) -> VoteCast:
+        self._ballots.append(ballot)
+        # After a merge, an earlier key may have a new name.
+        if self._tally is None or self._merges != self._groups.merges:
+            self._tally, self._merges = self._settings.count().tally, self._groups.merges
+        tally = self._tally
+        for each in self._ballots[len(tally.slots) :]:
+            tally.add(each.recast(self._groups.name(each.key), each.answer))
+        return VoteCast(ballot.index, ballot.answer, tally.candidates(tally.leader, 10))

@@ -1,4 +1,4 @@
-"""Keeps a turn cheap when its samples differ only in the wording of some string.
+"""Keeps a vote on JSON or tool calls cheap when its samples differ only in wording.
 
 Samples that agree on everything but their strings have the same *shape*. Within a shape, a string
 field that seldom repeats is left out of the count, so that the vote on the other fields can end.
@@ -11,11 +11,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from asyncstop._values import FREE_TEXT_SAMPLES, ignore_hint, is_free_text, key_of
-from asyncstop._voting.comparing import ObjectKey
 from asyncstop._voting.deciding import Decider
+from asyncstop._voting.keys import ObjectKey
 from asyncstop._voting.lookahead import Bounds, LookAhead
 from asyncstop.results import Reason, Result
-from asyncstop.rules.counting import Count
+from asyncstop.rules.counting import Count, Method
 from asyncstop.rules.partial import PartialVote
 from asyncstop.rules.stopping import Rule
 from asyncstop.rules.tally import Ballot, Tally
@@ -53,7 +53,7 @@ class _Shape:
         return max(*counts.values(), self._samples - counts.total())
 
 
-class WordingCount(Count):
+class _WordingCount(Count):
     """A count whose `tally` merges the samples that differ only in free text.
 
     Its result tallies the samples as they are. The answer is the winning group's most typical.
@@ -93,11 +93,11 @@ class WordingCount(Count):
         voters = self._voters(winner.key)
         winner = voters[0]
         if isinstance(key := winner.key, ObjectKey):
-            winner = _most_typical(voters, self._shapes[key.shape])
-            if any(ballot.key != key for ballot in voters):
-                result = replace(
-                    result, decided=False, detail=ignore_hint(self._varying[key.shape])
-                )
+            if differs := any(ballot.key != key for ballot in voters):
+                hint = ignore_hint(self._varying[key.shape])
+                result = replace(result, decided=False, detail=hint)
+            if differs or key.in_turn:
+                winner = _most_typical(voters, self._shapes[key.shape])
         first, *others = self._exact.candidates(winner.key)
         tally = (replace(first, answer=winner.answer), *others)
         agreement = self._exact.agreement(winner.key)
@@ -114,7 +114,7 @@ class WordingCount(Count):
 
 
 class WordingDecider(Decider):
-    """Looks ahead only as far as is safe when later samples may change what is merged."""
+    """Merges samples, and looks ahead only as far as is safe when later ones may change that."""
 
     def partial_vote(self) -> PartialVote:
         return PartialVote(self.count.tally) if self._may_merge() else super().partial_vote()
@@ -130,6 +130,11 @@ class WordingDecider(Decider):
         if bounds.ending and (not bounds.settled or self._is_wording_settled(bounds)):
             return bounds
         return Bounds(bounds.needed, budget)
+
+    def _new_count(self, least_traces: int) -> Count:
+        count = super()._new_count(least_traces)
+        is_method = isinstance(self._settings.vote, Method)
+        return count if is_method else _WordingCount(count.tally, count.stop)
 
     def _may_merge(self) -> bool:
         """Whether two different replies have the same shape."""
@@ -149,6 +154,8 @@ class WordingDecider(Decider):
             return True
         if _may_be_free_text(votes, len(samples)):
             return False
+        if not leader.in_turn:  # A turn also returns the most typical wording of ignored fields.
+            return True
         [(usual, _)] = Counter(key_of(b.answer) for b in ballots if b.key == leader).most_common(1)
         margin = 0
         for read, sample in enumerate(samples, 1):

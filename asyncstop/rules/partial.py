@@ -5,8 +5,9 @@ A trace's *position* is its index in counting order.
 
 from collections.abc import Hashable, Iterator, Sequence
 from enum import Enum
-from functools import cached_property
-from typing import NamedTuple
+from functools import partial
+
+import msgspec
 
 from asyncstop.rules.tally import Counts, Tally, promote
 
@@ -24,8 +25,11 @@ PENDING, LOST, DROPPED = NoKey
 MAX_PENDING = 64
 """The look-ahead and the schedule stop after this many pending traces."""
 
+_counts = partial(tuple.__new__, Counts)
+"""`Counts._make` at twice the speed, since the look-ahead makes thousands."""
 
-class Position(NamedTuple):
+
+class Position(msgspec.Struct):
     """What is known of the first `read` traces of `vote`, of which some are `pending`.
 
     `lead`, `rival` and `others` are the known votes for the `leader`, the runner-up and the rest.
@@ -59,7 +63,7 @@ class Position(NamedTuple):
             lead, rival, others = lead or rival, 1, others - 1
         if lead < rival:
             lead, rival = rival, lead
-        return Counts(lead, rival, others, self.read, self.vote.budget)
+        return _counts((lead, rival, others, self.read, self.vote.budget))
 
     def extremes(self) -> Iterator[Counts]:
         """The counts if all pending traces agree, all oppose, all scatter or are all lost."""
@@ -81,7 +85,7 @@ class Position(NamedTuple):
             for second in range(rival, min(rival + left, first) + 1):
                 most = left - (second - rival) if second else 0
                 for rest in range(others, others + most + 1):
-                    yield Counts(first, second, rest, self.read, self.vote.budget)
+                    yield _counts((first, second, rest, self.read, self.vote.budget))
 
     def keeps_lead(self, counts: Counts) -> bool:
         """Whether `leader` is surely the commonest answer, if these turn out to be the counts."""
@@ -100,6 +104,7 @@ class PartialVote:
     def __init__(self, tally: Tally, later: Sequence[Hashable] = ()) -> None:
         self.tally, self.later = tally, later
         self.counted, self.budget = len(tally.slots), tally.budget
+        self._known = self._known_positions()
 
     def between(self, start: int, end: int) -> list[Hashable]:
         """The entries from index `start` up to `end`."""
@@ -109,18 +114,18 @@ class PartialVote:
 
     def at(self, read: int) -> Position:
         """The position after `read` traces, which is no less than `counted`."""
-        known = self._positions
-        if read - self.counted < len(known):
-            return Position(self, *known[read - self.counted])
-        last_read, pending = known[-1][:2]
-        return Position(self, read, pending + read - last_read, *known[-1][2:])
+        if (unknown := read - self.counted - len(self.later)) <= 0:
+            return Position(self, read, *self._known[read - self.counted])
+        here = Position(self, read, *self._known[-1])
+        here.pending += unknown
+        return here
 
     def ahead(self, start: int = 0, end: int | None = None) -> Iterator[Position]:
         """The positions that are not counted yet, from `start` to `end` or the budget."""
-        return map(self.at, range(max(start, self.counted + 1), (end or self.budget) + 1))
+        end = self.budget if end is None else end
+        return map(self.at, range(max(start, self.counted + 1), end + 1))
 
-    @cached_property
-    def _positions(self) -> list[tuple[int, int, Hashable, int, int, int, int, bool]]:
+    def _known_positions(self) -> list[tuple[int, Hashable, int, int, int, int, bool]]:
         """The fields of the counted position, and of one more for each entry of `later`."""
         tally, start = self.tally, self.counted
         ranks: dict[Hashable, tuple[int, int]] = {}
@@ -141,5 +146,5 @@ class PartialVote:
                 top_two, votes = promote(entry, top_two, rank), votes + 1
                 (lead, first), (rival, second) = map(rank, top_two)
             others, wins_ties = votes - lead - rival, first > max(second, -start)
-            positions.append((read, pending, top_two[0], lead, rival, others, lost, wins_ties))
+            positions.append((pending, top_two[0], lead, rival, others, lost, wins_ties))
         return positions

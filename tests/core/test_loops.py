@@ -45,8 +45,11 @@ def cut_at(text, size=1):
         'So "x" is [0, 1), no?\n',
         'It is "5".\n',
         prose(3_200, seed=1),
+        "Answer: 5\n\n",
+        "So we get\n$$\nx = 5\n$$\n",
+        "x = 5\nHmm, that is not right.\n",
     ],
-    ids=range(11),
+    ids=range(14),
 )
 @pytest.mark.parametrize("start", [0, 777, 9_599, 21_345])
 def test_a_loop_is_found_within_10_000_characters(passage, start):
@@ -69,6 +72,15 @@ HONEST = {
     "apostrophes": json.dumps(["it's"] * 3000),
     "html": "<tr><td>none</td></tr>\n" * 1000,
     "latex": "0 & 0 & 0 \\\\\n" * 1000,
+    "unfenced code": 'total += step\nprint("Done.")\n' * 1000,
+    "unfenced C": 'puts("Hello!"); // Again.\n' * 1000,
+    "yaml": "seats:\n" + "- taken: false\n  note: Not sold yet.\n" * 1000,
+    "yaml documents": "---\nkind: Pod\nnote: Not ready.\n" * 1000,
+    "wordy csv": "name,note\n" + "Unknown,Nothing was recorded.\n" * 1000,
+    "spaced csv": "John Doe, unknown, n/a\r\n" * 1000,
+    "one column": "pending\n" * 3000,
+    "json lines": '{"note": "Not sold yet."}\n' * 1000,
+    "sql": "INSERT INTO seats VALUES ('Not sold.', NULL);\n" * 1000,
     "quoted twice": prose(8000) * 2,
     "refrain": "".join(prose(300, n) + STUCK * 20 for n in range(40)),
 }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from asyncstop import Abstain, Cascade, Controller, Ensemble, PerField
+from asyncstop.answers import JSON
 from asyncstop.events import Escalated
 from asyncstop.sources import DescribedSource, SourceInfo
 from asyncstop.testing import Script, Scripted, run_virtual
@@ -172,3 +173,30 @@ def test_a_cascade_that_is_cut_short_does_not_escalate():
         Cascade(Controller(named("cheap", "1"), deadline=1))
     with pytest.raises(ValueError, match="needs abstain"):
         Cascade(Controller(named("cheap", "1"), stop=None), stages[1])
+
+
+def vote_on_json(objects, **arguments):
+    source = Scripted([json.dumps(each) for each in objects])
+    return run_virtual(Controller(source, extract=JSON(), **arguments).run())
+
+
+@pytest.mark.parametrize("schedule", ["frugal", "auto", "eager"])
+def test_a_vote_on_json_ends_early_if_only_free_text_differs(schedule):
+    """The other fields are still voted on. It is undecided, and says what to ignore."""
+    objects = [{"team": 1 + (n == 0), "why": f"because of reason {n}"} for n in range(40)]
+    result = vote_on_json(objects, schedule=schedule)
+    assert (result.answer["team"], result.decided, result.reason) == (1, False, "futile")
+    assert sum(candidate.votes for candidate in result.tally) == 7
+    assert 'ignore=["why"]' in result.detail
+
+
+def test_a_short_string_in_json_is_voted_on_however_it_varies():
+    """It may be the answer to a hard question."""
+    result = vote_on_json([{"answer": f"{n}/3" if n < 8 else "1/7"} for n in range(40)])
+    assert result.answer == {"answer": "1/7"}
+
+
+def test_a_sentence_in_json_that_repeats_is_decided():
+    objects = [{"title": "The Name of the Rose" if n else "Foucault's Pendulum"} for n in range(40)]
+    result = vote_on_json(objects)
+    assert (result.answer, result.decided, result.winner.index) == (objects[1], True, 1)

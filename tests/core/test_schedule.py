@@ -2,11 +2,12 @@
 
 import asyncio
 import random
+from unittest import mock
 
 import anyio
 import pytest
 
-from asyncstop import AdaptiveConsistency, Chunk, Controller
+from asyncstop import AdaptiveConsistency, Chunk, Controller, Recorder
 from asyncstop.events import TraceEnded, TraceStarted
 from asyncstop.sources import DescribedSource, Prices, Profile, SourceInfo
 from asyncstop.testing import run_virtual
@@ -209,3 +210,19 @@ def test_a_single_call_teaches_nothing():
     server = Server()
     opening(server, max_traces=1)
     assert server.profile.dissent_rate == Profile().dissent_rate
+
+
+def test_a_seeded_vote_with_shared_requests_can_be_recorded(tmp_path):
+    """Its requests follow one another, although nothing is counted until all have ended."""
+
+    async def source(request):
+        await anyio.sleep(1)
+        for choice in range(request.n):
+            yield Chunk("Answer: 7", choice=choice, finish_reason="stop")
+
+    info = SourceInfo(prompt_tokens=10**5, profile=Profile(max_n=8))
+    recorder = Recorder(tmp_path / "samples.jsonl", share=1)
+    run = Controller(DescribedSource(source, info), seed=0, record=recorder, deadline=10**4)
+    with mock.patch.object(Recorder, "save", return_value=None) as save:
+        result = run_virtual(run.run())
+    assert (result.reason, len(save.call_args.args[1])) == ("decided", 40)
