@@ -13,9 +13,9 @@ from typing import Any, Literal, Self, TypeVar
 
 import msgspec
 
-from asyncstop._confidence import confidences_of
 from asyncstop.records import as_data
 from asyncstop.results import Status, Trace
+from asyncstop.rules.confidence import confidences_of
 from asyncstop.sources import Chunk, Finish, estimate_tokens
 
 _STEPS = 512

@@ -12,7 +12,6 @@ from typing import Any, Literal, TypeVar, Unpack, get_origin, overload
 import msgspec
 from typing_extensions import TypeForm
 
-from asyncstop._sampling import IfSupported, default_temperature
 from asyncstop._schemas import resolve
 from asyncstop._values import Comparer
 from asyncstop._voting.one_request import LabelSource
@@ -23,11 +22,13 @@ from asyncstop.policy import Options, Policy
 from asyncstop.rules import Majority, Mean, Median, PerField
 from asyncstop.sources import (
     DescribedSource,
+    IfSupported,
     Messages,
     Model,
     Profile,
     Source,
     as_messages,
+    default_temperature,
     describe,
 )
 from asyncstop.stats import Stats

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
+from enum import Enum, IntEnum, StrEnum
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -353,6 +353,34 @@ _UNDESCRIBED = SourceInfo()
 def describe(source: Source) -> SourceInfo:
     """What is known about `source`: nothing, unless it is a `DescribedSource`."""
     return source.info if isinstance(source, DescribedSource) else _UNDESCRIBED
+
+
+@dataclass(frozen=True, slots=True)
+class IfSupported:
+    """A setting that an HTTP backend leaves out if its server refuses it."""
+
+    value: Any
+
+
+class VoteTemperature(float, Enum):
+    """The default temperature for a vote.
+
+    An in-process model treats it as a number. An HTTP backend knows it by its type and never sends
+    it, since some hosted models refuse any temperature.
+    """
+
+    DEFAULT = 0.7
+
+
+class SingleTemperature(IntEnum):
+    """The default for one sample. It is sent unless the server refuses a temperature."""
+
+    DEFAULT = 0
+
+
+def default_temperature(*, voted: bool) -> float:
+    """The temperature for the samples of a vote, or for a single sample."""
+    return VoteTemperature.DEFAULT if voted else SingleTemperature.DEFAULT
 
 
 NEARLY_ZERO = 0.01

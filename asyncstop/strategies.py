@@ -9,7 +9,6 @@ import msgspec
 from msgspec.structs import replace
 
 from asyncstop import _checks, backends, cosq
-from asyncstop._sampling import default_temperature
 from asyncstop._typed import form_of, typed_vote, with_instruction
 from asyncstop._wire.api import ApiName
 from asyncstop.answers import Choice, FinalAnswer, as_extractor
@@ -21,7 +20,7 @@ from asyncstop.cosq.prompts import THINK, compose
 from asyncstop.driver import Run
 from asyncstop.policy import Policy, names
 from asyncstop.policy.options import OF_THE_WHOLE_RUN, PLAIN
-from asyncstop.sources import Model
+from asyncstop.sources import Model, default_temperature
 
 __all__ = ["STRATEGIES", "Endpoint", "Rules", "Strategy", "TurnRules"]
 

@@ -16,10 +16,10 @@ from statistics import correlation, fmean
 import torch
 from transformers import AutoModelForCausalLM
 
-from asyncstop._confidence import token_confidence
 from asyncstop.answers import Number, same_answer
 from asyncstop.backends._embedded.backend import DEFAULT_MODEL, Embedded
 from asyncstop.backends._embedded.loading import has_bfloat16_units
+from asyncstop.rules.confidence import token_confidence
 from asyncstop.sources import TraceRequest
 from benchmarks.embedded import MAX_TOKENS, few_shot
 

@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncstop._confidence import ConfidenceMeter
-from asyncstop._loops import LOOP_LENGTH, LoopFinder
+from asyncstop._engine.loops import LOOP_LENGTH, LoopFinder
 from asyncstop.errors import TraceError
 from asyncstop.results import LOOP, Status, Trace
+from asyncstop.rules.confidence import ConfidenceMeter
 from asyncstop.sources import Chunk, Finish, Source, SourceInfo, TraceRequest
 
 ANSWERED = "answered"

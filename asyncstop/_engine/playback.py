@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from asyncstop._engine.ledger import Coordinator, Ledger, Steps
 from asyncstop._engine.live import Call
-from asyncstop._loops import LOOP_LENGTH
+from asyncstop._engine.loops import LOOP_LENGTH
 from asyncstop._pools import RecordedTrace
 from asyncstop.errors import TraceError
 from asyncstop.results import Reason, Result, Status

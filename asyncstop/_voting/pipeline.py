@@ -14,7 +14,6 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
-from asyncstop._confidence import with_confidences
 from asyncstop._engine import Ledger, LiveTrace, Steps
 from asyncstop._voting.reading import Reader
 from asyncstop._voting.settings import VoteSettings
@@ -24,6 +23,7 @@ from asyncstop.events import ThresholdSet
 from asyncstop.policy.options import MAX_TRACES
 from asyncstop.results import Status
 from asyncstop.rules import Ballot, DeepConf
+from asyncstop.rules.confidence import with_confidences
 from asyncstop.sources import Chunk, Source, members_of, trace_seed
 
 _TOKENS_PER_PAUSE = 32_000

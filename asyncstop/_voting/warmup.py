@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from asyncstop._confidence import ConfidenceMeter
 from asyncstop._engine import LiveTrace, Steps
 from asyncstop._voting.settings import VoteSettings
 from asyncstop.rules import DeepConf, deepconf_stop_threshold
+from asyncstop.rules.confidence import ConfidenceMeter
 
 _TOKENS_PER_PAUSE = 16_000
 

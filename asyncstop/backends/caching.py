@@ -26,9 +26,9 @@ import anyio.to_thread
 import msgspec
 
 from asyncstop._async import Signal, close
-from asyncstop._confidence import with_confidences
-from asyncstop._loops import LoopFinder
+from asyncstop._engine.loops import LoopFinder
 from asyncstop.errors import SetupError
+from asyncstop.rules.confidence import with_confidences
 from asyncstop.sources import (
     Chunk,
     DescribedSource,

@@ -11,12 +11,12 @@ from typing import Any, Self, final
 import anyio
 
 from asyncstop import _checks
-from asyncstop._sampling import IfSupported
 from asyncstop._typed import VotingMethods
 from asyncstop.cosq import prompts
 from asyncstop.sources import (
     Chunk,
     DescribedSource,
+    IfSupported,
     Messages,
     Profile,
     SourceInfo,

@@ -6,12 +6,11 @@ from typing import Any
 
 from asyncstop._engine.ledger import Ledger
 from asyncstop._engine.live import LiveTrace
-from asyncstop._sampling import default_temperature
 from asyncstop.cosq import prompts
 from asyncstop.cosq._replies import Reader
 from asyncstop.errors import SetupError
 from asyncstop.results import Status
-from asyncstop.sources import Chunk, Model, Source, TraceRequest, trace_seed
+from asyncstop.sources import Chunk, Model, Source, TraceRequest, default_temperature, trace_seed
 
 
 @dataclass(kw_only=True)

@@ -11,8 +11,8 @@ from transformers import (
     StopStringCriteria,
 )
 
-from asyncstop._confidence import SlidingMean, token_confidence
 from asyncstop.rules import DeepConf
+from asyncstop.rules.confidence import SlidingMean, token_confidence
 
 __all__ = ["DropUnconfident", "rethreshold"]
 

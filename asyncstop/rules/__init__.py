@@ -1,6 +1,5 @@
 """Stop rules, votes, pruning and abstention, and the plain functions behind them. No I/O."""
 
-from asyncstop._confidence import deepconf_online_stop, deepconf_stop_threshold
 from asyncstop._exports import publish
 from asyncstop.rules._abstain import Abstain
 from asyncstop.rules._best import Best
@@ -20,6 +19,7 @@ from asyncstop.rules._margins import (
 )
 from asyncstop.rules._order import ESC, FirstToFinish, esc_stop
 from asyncstop.rules._votes import CISC, Majority, Posterior, Vote, Weighted
+from asyncstop.rules.confidence import deepconf_online_stop, deepconf_stop_threshold
 from asyncstop.rules.pruning import Pruner
 from asyncstop.rules.stopping import Margin, Stop, StopRule, Verdict
 from asyncstop.rules.tally import Ballot, Counts, Tally

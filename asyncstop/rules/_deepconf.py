@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self, final
 
 from asyncstop import _checks
-from asyncstop._confidence import ConfidenceMeter, deepconf_stop_threshold, quantile
+from asyncstop.rules.confidence import ConfidenceMeter, deepconf_stop_threshold, quantile
 from asyncstop.sources import Chunk, SourceInfo
 
 PAPER_WINDOW = 2048

@@ -9,7 +9,6 @@ import anyio
 import pytest
 
 from asyncstop import Batch, Chunk, Controller, TraceError
-from asyncstop._sampling import IfSupported
 from asyncstop.backends import (
     LimitExceeded,
     Limits,
@@ -19,6 +18,7 @@ from asyncstop.backends import (
     limited,
 )
 from asyncstop.backends.mock import MockModel
+from asyncstop.sources import IfSupported
 from asyncstop.testing import LoopbackServer, Reply, run_virtual
 from tests.backends.support import DONE, decode, delta, read, sse, text
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncstop import Chunk, Controller, DeepConf
-from asyncstop._loops import DATA_LENGTH, LoopFinder
+from asyncstop._engine.loops import DATA_LENGTH, LoopFinder
 from asyncstop.backends import Cache, OpenAICompatible
 from asyncstop.sources import DescribedSource, Profile, SourceInfo
 from asyncstop.testing import LoopbackServer, Reply, run_virtual

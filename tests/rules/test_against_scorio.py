@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from scorio import aggregate as scorio
 
 from asyncstop import rules
-from asyncstop._confidence import SlidingMean
 from asyncstop.rules import Ballot, Tally
+from asyncstop.rules.confidence import SlidingMean
 
 answers = st.lists(st.sampled_from(["A", "A", "A", "B", 0, 1.5, None, "", math.nan]), max_size=30)
 thresholds = st.floats(0.01, 0.999)

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from asyncstop._checks import whole
-from asyncstop._sampling import IfSupported
 from asyncstop._typed import VotingMethods
 from asyncstop.backends._embedded.engine import Engine, Prompt, Row, Settings, holding_exit
 from asyncstop.errors import SetupError
 from asyncstop.sources import (
     Chunk,
     DescribedSource,
+    IfSupported,
     Messages,
     Profile,
     SourceInfo,

@@ -10,11 +10,18 @@ from typing import Any
 
 import msgspec
 
-from asyncstop._sampling import IfSupported, SingleTemperature, VoteTemperature
 from asyncstop._wire.api import Api, Json, parts_of, token_limit
 from asyncstop._wire.faults import header_secrets
 from asyncstop._wire.schemas import response_format
-from asyncstop.sources import SourceInfo, TraceRequest, estimate_tokens, is_greedy
+from asyncstop.sources import (
+    IfSupported,
+    SingleTemperature,
+    SourceInfo,
+    TraceRequest,
+    VoteTemperature,
+    estimate_tokens,
+    is_greedy,
+)
 
 _TEXT_FIELDS = ("messages", "prompt", "input", "instructions", "system")
 _PROMPT_FIELDS = ("model", *_TEXT_FIELDS, "tools")

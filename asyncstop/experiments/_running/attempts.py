@@ -14,12 +14,12 @@ import anyio
 import msgspec
 
 from asyncstop._async import close
-from asyncstop._confidence import with_confidences
 from asyncstop._pools import RecordedTrace
 from asyncstop.driver import Run
 from asyncstop.errors import AllTracesFailed, AsyncstopError, Scope, SetupError
 from asyncstop.events import TraceEnded, TraceStarted
 from asyncstop.results import Reason, Result, Status, Trace
+from asyncstop.rules.confidence import with_confidences
 from asyncstop.sources import (
     Chunk,
     DescribedSource,
