@@ -13,6 +13,7 @@ import anyio.from_thread
 import pytest
 
 from asyncstop.testing import LoopbackServer, MockModel
+from tests.experiments.stored import shortened_example_pool
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -48,6 +49,7 @@ def test_examples_run(page, mock_url, tmp_path, monkeypatch):
     for package in NEEDS.get(page.name, []):
         pytest.importorskip(package)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    shortened_example_pool(tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
     with asyncio.Runner() as runner:

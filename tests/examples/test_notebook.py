@@ -1,6 +1,5 @@
 """The example notebook, and the entry points inside a running event loop."""
 
-import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from asyncstop import Batch, Controller, experiments
 from asyncstop.cosq import GroundedCoSQ
 from asyncstop.testing import MockModel, Scripted, run_virtual
+from tests.experiments.stored import shortened_example_pool
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -15,7 +15,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def test_the_notebook_runs(tmp_path):
     """In a real kernel, from the samples to tables, a figure and a live result."""
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    shutil.copy(EXAMPLES / "pool.jsonl.gz", tmp_path)
+    shortened_example_pool(tmp_path)
     notebook = nbformat.read(EXAMPLES / "own_rule.ipynb", as_version=4)
     nbclient.execute(notebook, cwd=tmp_path)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]

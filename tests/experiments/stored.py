@@ -1,5 +1,9 @@
 """Run folders written directly, for tests of what reads them."""
 
+import gzip
+import json
+from pathlib import Path
+
 import msgspec
 from click.testing import CliRunner
 
@@ -45,6 +49,14 @@ def store(folder, rows, strategies=None, **manifest):
     for name, lines in files.items():
         (folder / name).write_bytes(msgspec.json.Encoder().encode_lines(lines))
     return folder
+
+
+def shortened_example_pool(folder):
+    """Write a part of the example pool in `folder`, under its name, for examples to run quickly."""
+    whole = Path(__file__).parents[2] / "examples/pool.jsonl.gz"
+    questions = map(json.loads, gzip.decompress(whole.read_bytes()).splitlines()[:30])
+    lines = (json.dumps(each | {"traces": each["traces"][:12]}) for each in questions)
+    (folder / whole.name).write_bytes(gzip.compress("\n".join(lines).encode()))
 
 
 def command(*arguments):

@@ -15,6 +15,7 @@ from asyncstop.experiments import Config, Pace, read_records, run
 from asyncstop.experiments._running.runner import GIVE_UP_AFTER
 from asyncstop.strategies import Endpoint, Strategy
 from asyncstop.testing import LoopbackServer, Reply
+from tests.experiments import stored
 from tests.experiments.serving import command, lines, number, numbered, right, write_numbered
 
 THREE = Strategy(strategy="majority", max_traces=3)
@@ -53,8 +54,7 @@ async def test_killed_halfway(tmp_path, stop):
             assert await process.wait() == {signal.SIGKILL: -9, signal.SIGINT: 130}[stop]
         await server.idle()
         stalling, asked = False, Counter()
-        async with command(*arguments) as process:
-            assert await process.wait() == 0
+        assert (await asyncio.to_thread(stored.command, "run", *arguments)).exit_code == 0
     assert asked == {10: 1} | dict.fromkeys(range(11, 20), 3)
     found = sorted((line["answer"], line["outcome"]) for line in lines(out / "records.jsonl"))
     assert found == sorted((str(n), "correct") for n in range(20))
