@@ -84,6 +84,7 @@ class Case:
     scope: str
     server: LoopbackServer
     llm: OpenAICompatible
+    failure: Reply
 
     @property
     def answers(self):
@@ -100,7 +101,7 @@ async def serving(scope, failure):
         return once.pop() if once and scope in ("passing", "sample") else GOOD
 
     async with LoopbackServer(reply) as server, OpenAICompatible(server.url, model="m") as llm:
-        yield Case(scope, server, llm)
+        yield Case(scope, server, llm, failure)
 
 
 async def check_vote(case, source):
@@ -176,7 +177,8 @@ async def gateway(case, tmp_path):
             (WRONG, "length"),
         ]
     elif case.scope == "prompt":
-        assert (response.status, WORDS in text) == (400, True)
+        may_name_the_account = case.failure.status in (403, 429)
+        assert (response.status, WORDS in text) == (400, not may_name_the_account)
     else:  # The operator's problem, which a client must neither read nor retry.
         assert (response.status in (429, 502), WORDS in text) == (True, False)
         assert response.headers["X-Should-Retry"] == "false"
