@@ -1,5 +1,6 @@
 """Fixtures for outside data and real servers, and the settings of the property tests."""
 
+import gc
 import os
 import signal
 import ssl
@@ -35,6 +36,12 @@ def pytest_configure(config):
 
     if config.option.markexpr != "not real":
         pytest.importorskip = import_or_fail
+
+
+def pytest_collection_finish():
+    """At its defaults, the garbage collector would take a sixth of the suite's time."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -109,7 +110,8 @@ def test_a_missing_package_is_skipped_only_in_the_quick_pass(marks, outcome, tmp
     """The full pass cannot go green by leaving tests out."""
     test = tmp_path / "test_optional.py"
     test.write_text("import pytest\ndef test(): pytest.importorskip('no_such_package')")
-    options = ["-n0", "-p", "tests.conftest", "-m", marks]
+    options = ["-c", os.devnull, "--disable-plugin-autoload", "-p", "tests.conftest", "-m", marks]
+    options += ["-p", "no:cacheprovider", "--rootdir", tmp_path]
     done = call(sys.executable, "-m", "pytest", *options, test, cwd=ROOT)
     assert outcome in done.stdout
 
