@@ -9,21 +9,14 @@ import anyio.lowlevel
 
 from asyncstop import _checks
 from asyncstop._async import run_blocking, task_group
-from asyncstop._engine.driver import Driver
 from asyncstop._engine.ledger import Coordinator
+from asyncstop._engine.tasks import Driver
 from asyncstop.events import Event
+from asyncstop.policy.options import check_limits
 from asyncstop.results import AnswerT, Reason, Result, Snapshot
 from asyncstop.stats import Stats
 
 __all__ = ["Run"]
-
-
-def check_limits(deadline: float | None, token_budget: int | None) -> None:
-    """Raise if `deadline` or `token_budget` is out of range."""
-    if deadline is not None:
-        _checks.within("deadline", deadline, "(0, inf]")
-    if token_budget is not None:
-        _checks.whole("token_budget", token_budget)
 
 
 class Run(anyio.AsyncContextManagerMixin, Generic[AnswerT]):

@@ -20,19 +20,16 @@ GRACE = 5.0
 
 
 class Job:
-    """The cancel scopes of one task, made before the task starts.
+    """How one task is cancelled. It is made before the task starts."""
 
-    Attributes:
-        scope: Surrounds the whole task. It is shielded, so a cancel from outside the run reaches
-            the task only through `cancel`.
-    """
+    cancelled = False
+    _scope: anyio.CancelScope
+    _target: asyncio.Task[Any] | anyio.CancelScope | None = None
 
-    __slots__ = ("_target", "cancelled", "scope")
-
-    def __init__(self) -> None:
-        self.scope = anyio.CancelScope(shield=True)
-        self.cancelled = False
-        self._target: asyncio.Task[Any] | anyio.CancelScope | None = None
+    def shield(self) -> anyio.CancelScope:
+        """The scope of the whole task. A cancel from outside the run reaches it by `cancel`."""
+        self._scope = anyio.CancelScope(shield=True)
+        return self._scope
 
     def cancel(self) -> None:
         """Interrupt the task's `interruptible` block, once."""
@@ -47,23 +44,24 @@ class Job:
 
     def start_grace(self) -> None:
         """Start the time limit on cleanup."""
-        self.scope.deadline = min(self.scope.deadline, current_time() + GRACE)
+        self._scope.deadline = min(self._scope.deadline, current_time() + GRACE)
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
         """A block that `cancel` ends quietly."""
         try:
-            if anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
+            task = self._target = asyncio.current_task()
+        except RuntimeError:  # This is trio.
+            task = None
+        try:
+            if task is None:
                 with anyio.CancelScope() as self._target:
                     yield
-                return
-            task = self._target = asyncio.current_task()
-            assert task is not None
-            try:
+            else:
                 yield
-            except asyncio.CancelledError as error:
-                if not self.cancelled:  # For example, it awaited a task that was cancelled.
-                    raise RuntimeError("cancelled by something other than the run") from error
-                task.uncancel()
+        except asyncio.CancelledError as error:
+            if not (task and self.cancelled):  # For example, it awaited a task that was cancelled.
+                raise RuntimeError("cancelled by something other than the run") from error
+            task.uncancel()
         finally:
             self._target = None

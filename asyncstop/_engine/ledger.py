@@ -124,7 +124,7 @@ class Ledger:
             self.end(trace, Status.FAILED)
         elif trace.on_chunk is not None:
             trace.on_chunk(trace, chunk)
-        if trace.finish_reason is not None:
+        if trace.finish_reason is not None and not call.closed:
             self._close_if_done(call)
         if self._budget is not None:
             self._check_budget()
@@ -241,11 +241,8 @@ class Ledger:
             trace.status = status
             if trace.outcome is None:
                 self._tokens += self._outputs.settle(trace)
-            call = trace.call
-            if call and not (call.closed or any(t.status is Status.RUNNING for t in call.traces)):
-                self._port.cancel(call)
-            elif call:
-                self._close_if_done(call)
+            if trace.call and not trace.call.closed:
+                self._close_if_done(trace.call)
             if self._trace_events:
                 self.emit(TraceEnded(self.freeze(trace)))
 
@@ -281,10 +278,10 @@ class Ledger:
         return trace.freeze(self.prompts.charged_to(trace))
 
     def _close_if_done(self, call: Call) -> None:
-        """Close a stream once its only unfinished traces are looping or have given an answer."""
-        begun = [t for t in call.traces if t.answered and t.status is Status.RUNNING]
-        reasons = {trace.finish_reason for trace in begun}
-        if reasons & {LOOP, ANSWERED} and None not in reasons and not call.closed:
+        """Close a stream with no running trace, or only ones that loop or have their answer."""
+        running = [trace for trace in call.traces if trace.status is Status.RUNNING]
+        reasons = {trace.finish_reason for trace in running if trace.answered}
+        if not running or (reasons & {LOOP, ANSWERED} and None not in reasons):
             self._port.cancel(call)
 
     def _run(

@@ -9,7 +9,7 @@ from typing import Any
 
 from opentelemetry.trace import Span, StatusCode, TracerProvider, get_tracer
 
-from asyncstop._engine import driver
+from asyncstop._engine.tasks import installed_observers
 from asyncstop.results import Result, Trace
 from asyncstop.stats import Stats
 
@@ -22,14 +22,12 @@ def instrument(tracer_provider: TracerProvider | None = None) -> None:
     A second call replaces the first.
     """
     uninstrument()
-    driver.installed_observers.append(_Spans(tracer_provider))
+    installed_observers.append(_Spans(tracer_provider))
 
 
 def uninstrument() -> None:
     """Stop recording spans."""
-    driver.installed_observers[:] = [
-        each for each in driver.installed_observers if not isinstance(each, _Spans)
-    ]
+    installed_observers[:] = [each for each in installed_observers if not isinstance(each, _Spans)]
 
 
 class _Spans:

@@ -24,6 +24,14 @@ MAX_TRACES = 4096
 """The largest budget: eight times that of DeepConf's paper."""
 
 
+def check_limits(deadline: float | None, token_budget: int | None) -> None:
+    """Raise if `deadline` or `token_budget` is out of range."""
+    if deadline is not None:
+        _checks.within("deadline", deadline, "(0, inf]")
+    if token_budget is not None:
+        _checks.whole("token_budget", token_budget)
+
+
 def _option(
     default: Any,
     help: str = "",
@@ -129,11 +137,11 @@ class Policy:
         _checks.whole("max_traces", self.max_traces, 1, MAX_TRACES)
         _checks.one_of("schedule", self.schedule, get_args(Schedule))
         _checks.one_of("order", self.order, get_args(Order))
-        for name, least in (("concurrency", 1), ("token_budget", 1), ("seed", -(2**128))):
-            if getattr(self, name) is not None:
-                _checks.whole(name, getattr(self, name), least)
-        if self.deadline is not None:
-            _checks.within("deadline", self.deadline, "(0, inf]")
+        if self.concurrency is not None:
+            _checks.whole("concurrency", self.concurrency)
+        if self.seed is not None:
+            _checks.whole("seed", self.seed, -(2**128))
+        check_limits(self.deadline, self.token_budget)
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:

@@ -3,24 +3,26 @@
 from asyncstop._exports import publish
 from asyncstop.rules._abstain import Abstain
 from asyncstop.rules._best import Best
-from asyncstop.rules._confident import CGES, Consensus
-from asyncstop.rules._deepconf import DeepConf
-from asyncstop.rules._diminishing import DiminishingReturns
 from asyncstop.rules._estimates import Mean, Median
 from asyncstop.rules._fields.vote import PerField
-from asyncstop.rules._margins import (
+from asyncstop.rules._stops import (
+    CGES,
+    ESC,
     AdaptiveConsistency,
     AnytimeValid,
+    Consensus,
+    DiminishingReturns,
     Dirichlet,
     Entropy,
+    FirstToFinish,
     LeadBy,
     LeaderShare,
     adaptive_consistency_stop,
+    esc_stop,
 )
-from asyncstop.rules._order import ESC, FirstToFinish, esc_stop
 from asyncstop.rules._votes import CISC, Majority, Posterior, Vote, Weighted
 from asyncstop.rules.confidence import deepconf_online_stop, deepconf_stop_threshold
-from asyncstop.rules.pruning import Pruner
+from asyncstop.rules.pruning import DeepConf, Pruner
 from asyncstop.rules.stopping import Margin, Stop, StopRule, Verdict
 from asyncstop.rules.tally import Ballot, Counts, Tally
 

@@ -4,14 +4,13 @@ import math
 from abc import abstractmethod
 from bisect import bisect_left, bisect_right, insort
 from dataclasses import dataclass
-from functools import lru_cache
 from numbers import Number
 from statistics import NormalDist
 from typing import SupportsFloat, final
 
 from asyncstop import _checks
 from asyncstop.results import Reason, Result
-from asyncstop.rules._beta import beta_probability
+from asyncstop.rules._statistics import median_rank, student_quantile
 from asyncstop.rules.counting import Count, Method
 from asyncstop.rules.partial import MAX_PENDING, PartialVote, Position
 from asyncstop.rules.stopping import CONTINUES, MAY_DECIDE, Rule, Stop, Verdicts
@@ -123,7 +122,7 @@ class Mean(_Estimate):
     def _student_reach(self, squares: float, votes: int, farthest: float) -> float:
         """Half the interval, with one more score beyond those seen, as scores are often skewed."""
         extra = max(3 * self.within, 1.5 * farthest)
-        return _student(self.confidence, votes) * math.sqrt(squares + extra**2) / votes
+        return student_quantile(self.confidence, votes) * math.sqrt(squares + extra**2) / votes
 
     def _unseen_reach(self, to_far_end: float, votes: int) -> float:
         """Half the interval that rare outliers alone would give."""
@@ -145,19 +144,19 @@ class Median(_Estimate):
     def _estimate(self, numbers: _Numbers) -> tuple[float, float, float]:
         values = numbers.values
         median = (values[len(values) // 2] + values[(len(values) - 1) // 2]) / 2
-        if rank := _rank(self.confidence, len(values)):
+        if rank := median_rank(self.confidence, len(values)):
             return values[rank - 1], median, values[-rank]
         return -math.inf, median, math.inf
 
     def _could_be_known(self, numbers: _Numbers, votes: int) -> bool:
-        return _rank(self.confidence, votes) > 0
+        return median_rank(self.confidence, votes) > 0
 
     def _might_be_known(self, numbers: _Numbers, votes: int) -> bool:
         values = numbers.values
         median = self._estimate(numbers)[1] if values else 0
         below = bisect_left(values, median - self.within)
         above = len(values) - bisect_right(values, median + self.within)
-        return _rank(self.confidence, votes) > max(below, above)
+        return median_rank(self.confidence, votes) > max(below, above)
 
 
 @dataclass(frozen=True)
@@ -223,22 +222,3 @@ def _number(ballot: Ballot) -> float:
     if isinstance(answer, Number) and isinstance(answer, SupportsFloat) and math.isfinite(answer):
         return float(answer)
     raise TypeError(f"Mean and Median need numbers, as from extract=Number(), not {answer!r:.80}")
-
-
-@lru_cache(maxsize=1 << 13)
-def _student(confidence: float, freedom: int) -> float:
-    """Student's two-sided quantile, by the Cornish-Fisher series: within 1% from 3 degrees on."""
-    z = NormalDist().inv_cdf((1 + confidence) / 2)
-    terms = [z, (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96]
-    terms.append((3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)
-    return sum(term / freedom**power for power, term in enumerate(terms))
-
-
-@lru_cache(maxsize=1 << 13)
-def _rank(confidence: float, votes: int) -> int:
-    """How far in from each end the median's interval begins, counting from 1; 0 if it cannot."""
-    level = (1 + confidence) / 2
-    rank = max(0, int((votes - NormalDist().inv_cdf(level) * math.sqrt(votes)) / 2) - 1)
-    while 2 * rank < votes and beta_probability(votes - rank - 1, rank) >= level:
-        rank += 1
-    return rank

@@ -1,26 +1,28 @@
 """One run's count: it takes the traces in order, says when to stop, and gives the result."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import ClassVar, Literal
 
 from asyncstop.results import Reason, Result
 from asyncstop.rules._abstain import Abstain
-from asyncstop.rules._diminishing import DiminishingReturns, Strict
+from asyncstop.rules._stops import DiminishingReturns, Strict
 from asyncstop.rules._votes import Majority, Vote
 from asyncstop.rules.stopping import (
     CONTINUE,
     DECIDE,
     GIVE_UP,
+    AtLeast,
     Rule,
     Stop,
     StopRule,
-    Verdict,
     as_rule,
 )
-from asyncstop.rules.tally import Ballot, Counts, Tally
+from asyncstop.rules.tally import Ballot, Tally
 
 _REASONS = {CONTINUE: None, GIVE_UP: Reason.FUTILE, DECIDE: Reason.DECIDED}
+_NEVER = AtLeast(votes=sys.maxsize)
 
 
 class Count:
@@ -112,11 +114,6 @@ def rule_for(stop: StopRule, vote: Vote | Method, abstain: Abstain | None) -> Ru
             return part
         if abstain and abstain.undecided and abstain.strict:
             part = Strict()
-        return (vote.stop_in_place_of(part) or _Never()) if isinstance(vote, Method) else part
+        return (vote.stop_in_place_of(part) or _NEVER) if isinstance(vote, Method) else part
 
     return as_rule(stop, adapted)
-
-
-class _Never(Stop):
-    def verdict(self, counts: Counts) -> Verdict:
-        return CONTINUE

@@ -9,7 +9,7 @@ from functools import partial
 
 import msgspec
 
-from asyncstop.rules.tally import Counts, Tally, promote
+from asyncstop.rules.tally import Counts, Tally
 
 
 class NoKey(Enum):
@@ -128,23 +128,26 @@ class PartialVote:
     def _known_positions(self) -> list[tuple[int, Hashable, int, int, int, int, bool]]:
         """The fields of the counted position, and of one more for each entry of `later`."""
         tally, start = self.tally, self.counted
-        ranks: dict[Hashable, tuple[int, int]] = {}
-
-        def rank(key: Hashable) -> tuple[int, int]:
-            return ranks.get(key) or tally.rank(key)
-
-        top_two, votes, lost, pending = tally.top_two, len(tally.ballots), tally.lost, 0
-        (lead, first), (rival, second) = map(rank, top_two)
+        ranks: dict[Hashable, tuple[int, int]] = {}  # As `Tally.rank`, with the later votes.
+        leader, (first, second) = tally.top_two[0], map(tally.rank, tally.top_two)
+        votes, lost, pending = len(tally.ballots), tally.lost, 0
         positions = []
         for read, entry in enumerate([DROPPED, *self.later], start):
-            if isinstance(entry, NoKey):
-                pending += entry is PENDING
-                lost += entry is LOST
-            else:
-                before, order = rank(entry)
-                ranks[entry] = before + 1, order if before else 1 - read
-                top_two, votes = promote(entry, top_two, rank), votes + 1
-                (lead, first), (rival, second) = map(rank, top_two)
-            others, wins_ties = votes - lead - rival, first > max(second, -start)
-            positions.append((pending, top_two[0], lead, rival, others, lost, wins_ties))
+            if entry is PENDING:
+                pending += 1
+            elif entry is LOST:
+                lost += 1
+            elif entry is not DROPPED:
+                votes += 1
+                before, order = ranks.get(entry) or tally.rank(entry)
+                rank = ranks[entry] = before + 1, order if before else 1 - read
+                if entry == leader:
+                    first = rank
+                elif rank > first:
+                    leader, first, second = entry, rank, first
+                elif rank > second:
+                    second = rank
+            lead, rival = first[0], second[0]
+            wins_ties = first[1] > second[1] and first[1] > -start
+            positions.append((pending, leader, lead, rival, votes - lead - rival, lost, wins_ties))
         return positions

@@ -201,11 +201,8 @@ class _Wrapped(Rule):
 
     def __init__(self, stop: Stop) -> None:
         self._stop = stop
-        self._verdict = lru_cache(maxsize=1 << 13)(self._checked_verdict)
+        self.verdict = lru_cache(1 << 13)(self._checked_verdict)  # type: ignore[method-assign]
         self._winner: Callable[[Tally], Hashable] | None = getattr(stop, "winner", None)
-
-    def verdict(self, counts: Counts) -> Verdict | None:
-        return self._verdict(counts)
 
     def __call__(self, tally: Tally, /) -> bool | Verdict:
         return self._stop(tally)
@@ -234,12 +231,12 @@ class _Pair(Rule):
     _takes_higher: ClassVar[bool]
 
     @property
-    def _parts(self) -> tuple[Stop, Stop]:
-        return self.first, self.second
+    def _rules(self) -> list[Rule]:
+        return [part if isinstance(part, Rule) else as_rule(part) for part in self._parts]
 
     @property
-    def _rules(self) -> list[Rule]:
-        return [r if isinstance(r, Rule) else as_rule(r) for r in self._parts]
+    def _parts(self) -> tuple[Stop, Stop]:
+        return self.first, self.second
 
     @property
     def needs(self) -> frozenset[str]:
@@ -273,6 +270,10 @@ class _Pair(Rule):
     def picks_leader(self, here: Position) -> bool:
         return all(rule.picks_leader(here) for rule in self._rules)
 
+    def forecast(self, vote: PartialVote, dissent: int) -> int:
+        soonest_or_latest = min if self._takes_higher else max
+        return soonest_or_latest(rule.forecast(vote, dissent) for rule in self._rules)
+
     def _deciding(self, tally: Tally) -> list[Rule]:
         return [rule for rule in self._rules if rule.judge(tally) is DECIDE]
 
@@ -281,16 +282,10 @@ class _Pair(Rule):
 class _Either(_Pair):
     _takes_higher = True
 
-    def forecast(self, vote: PartialVote, dissent: int) -> int:
-        return min(rule.forecast(vote, dissent) for rule in self._rules)
-
 
 @final
 class _Both(_Pair):
     _takes_higher = False
-
-    def forecast(self, vote: PartialVote, dissent: int) -> int:
-        return max(rule.forecast(vote, dissent) for rule in self._rules)
 
 
 @final

@@ -187,7 +187,9 @@ class Tally:
             self.firsts[key], self._first_positions[key] = ballot, len(self.slots) - 1
         self.counts[key] = votes + 1
         self.sizes[votes + 1] += 1
-        self.top_two = promote(key, self.top_two, self.rank)
+        leader, runner_up = self.top_two
+        if key != leader and (rank := self.rank(key)) >= self.rank(runner_up):
+            self.top_two = (key, leader) if rank > self.rank(leader) else (leader, key)
 
     def rank(self, key: Hashable) -> tuple[int, int]:
         """Higher for more votes, and then for an earlier first vote."""
@@ -260,16 +262,6 @@ class Tally:
 def tally_for(vote: Weigh, budget: int) -> Tally:
     """An empty tally. Under an unweighted vote, it keeps no weights."""
     return Tally((), None if getattr(vote, "is_unweighted", False) else vote, budget)
-
-
-def promote(
-    key: Hashable, top_two: tuple[Hashable, Hashable], rank: Callable[[Hashable], tuple[int, int]]
-) -> tuple[Hashable, Hashable]:
-    """The leader and the runner-up, after `key` has gained a vote."""
-    leader, runner_up = top_two
-    if key == leader or rank(key) < rank(runner_up):
-        return top_two
-    return (key, leader) if rank(key) > rank(leader) else (leader, key)
 
 
 def heaviest(weights: Mapping[Hashable, float]) -> Hashable:

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from asyncstop._engine.virtual_time import run_virtual
 from asyncstop._exports import import_on_use, publish
 from asyncstop.backends.mock import MockModel
+from asyncstop.testing._clock import run_virtual
 from asyncstop.testing._scripts import Received, Reply, Script, Scripted
 
 if TYPE_CHECKING:

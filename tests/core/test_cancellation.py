@@ -9,8 +9,8 @@ import anyio
 import pytest
 
 from asyncstop import Chunk, Controller, DeepConf, Reason
-from asyncstop._engine.driver import MAX_UNREAD_TOKEN_EVENTS
 from asyncstop._engine.jobs import GRACE
+from asyncstop._engine.tasks import MAX_UNREAD_TOKEN_EVENTS
 from asyncstop.events import RunEnded, TokensReceived, TraceEnded, TraceStarted
 from asyncstop.testing import Script, Scripted, run_virtual
 

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from asyncstop import Controller, Mean, Median
-from asyncstop.rules._estimates import _rank, _student
+from asyncstop.rules._statistics import median_rank, student_quantile
 from asyncstop.testing import Script, Scripted, run_virtual
 
 
@@ -92,5 +92,5 @@ def test_a_rule_of_ones_own_is_not_overshot():
 @pytest.mark.parametrize("n", [3, 6, 17, 40, 129, 1000])
 def test_the_quantiles_agree_with_scipy(n):
     """Student's for the mean, and the binomial's for the median."""
-    assert _student(0.95, n) == pytest.approx(stats.t.ppf(0.975, n), rel=0.01)
-    assert _rank(0.95, n) == sum(stats.binom.cdf(range(n), n, 0.5) <= 0.025)
+    assert student_quantile(0.95, n) == pytest.approx(stats.t.ppf(0.975, n), rel=0.01)
+    assert median_rank(0.95, n) == sum(stats.binom.cdf(range(n), n, 0.5) <= 0.025)

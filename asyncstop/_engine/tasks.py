@@ -123,7 +123,7 @@ class Driver:
 
     def open(self, call: Call) -> None:
         call.request.deadline = self._deadline
-        self._spawn(self._read, call)
+        self._spawn(self._read_observed if self.observers else self._read, call)
 
     def wait(self, steps: Steps, value: Awaitable[Any]) -> None:
         self._spawn(self._await, steps, value)
@@ -171,17 +171,17 @@ class Driver:
                 if self._jobs.get(name) is job:  # Steps that wait again have a new job by now.
                     del self._jobs[name]
 
-        self._context.run(self._tasks.start_soon, run)
+        self._context.run(self._tasks.start_soon, run, name="asyncstop")
 
-    async def _read(self, job: Job, call: Call) -> None:
-        with ExitStack() as spans:
-            receive = self._observed(call, spans) if self.observers else self.ledger.receive
-            error = None if job.cancelled else await self._stream(job, call, receive)
-            self.step(self.ledger.closed, call, error)
+    async def _read(self, job: Job, call: Call, receive: Receive | None = None) -> None:
+        error = None
+        if not job.cancelled:
+            error = await self._stream(job, call, receive or self.ledger.receive)
+        self.step(self.ledger.closed, call, error)
 
-    def _observed(self, call: Call, spans: ExitStack) -> Receive:
-        """Wrap `Ledger.receive` to start observing each trace at its first chunk in `call`."""
-        unobserved = dict(enumerate(call.traces))
+    async def _read_observed(self, job: Job, call: Call) -> None:
+        """`_read`, observing each trace from its first chunk, since a server may ignore `n`."""
+        unobserved, spans = dict(enumerate(call.traces)), ExitStack()
 
         def observe(choice: int) -> None:
             if trace := unobserved.pop(choice, None):
@@ -189,11 +189,12 @@ class Driver:
                     spans.enter_context(observer.trace(partial(self._record, trace)))
 
         def receive(call: Call, chunk: Chunk | str) -> None:
-            observe(getattr(chunk, "choice", 0))  # A server may ignore `n`.
+            observe(getattr(chunk, "choice", 0))
             self.ledger.receive(call, chunk)
 
-        observe(0)
-        return receive
+        with spans:
+            observe(0)
+            await self._read(job, call, receive)
 
     def _record(self, trace: LiveTrace) -> Trace:
         """A trace's record when its call ends. If unfinished, it shows as cancelled."""
@@ -204,7 +205,7 @@ class Driver:
     async def _stream(self, job: Job, call: Call, receive: Receive) -> Exception | None:
         """Open, read and close the call's stream, and give the error that broke it, if any."""
         stream = error = None
-        with job.scope:
+        with job.shield():
             try:
                 with job.interruptible():
                     call.request.mark_sent()
@@ -212,7 +213,7 @@ class Driver:
                     await self._feed(job, call, stream, receive)
             except Exception as broken:
                 error = broken
-            if not _is_exhausted(stream):
+            if not (inspect.isasyncgen(stream) and stream.ag_frame is None):  # It has not ended.
                 job.start_grace()
                 await _close_quietly(stream)
         return error
@@ -242,14 +243,14 @@ class Driver:
             await _close_quietly(awaitable)
             return
         try:
-            with job.scope, job.interruptible():
+            with job.shield(), job.interruptible():
                 self.step(self.ledger.resume, steps, await awaitable)
         except Exception as error:
             self.step(self.ledger.resume, steps, None, error)
 
     async def _time_out(self, job: Job, when: float) -> None:
         if not job.cancelled:
-            with job.scope, job.interruptible():
+            with job.shield(), job.interruptible():
                 await anyio.sleep_until(when)
                 self.step(self.ledger.interrupt, Reason.DEADLINE)
 
@@ -270,10 +271,6 @@ class Driver:
         for job in self._jobs.values():
             job.cancel()
         self.changed.notify()
-
-
-def _is_exhausted(stream: object) -> bool:
-    return inspect.isasyncgen(stream) and stream.ag_frame is None
 
 
 async def _close_quietly(stream: object) -> None:

@@ -1,4 +1,8 @@
-"""The posterior odds between the leading answers, from a uniform prior on their shares."""
+"""The probabilities and quantiles behind the stop rules and the estimates.
+
+The odds between answers come from a uniform prior on their shares. SciPy has these functions, but
+importing it would hold up the event loop for most of a second.
+"""
 
 import math
 from collections.abc import Iterator
@@ -80,3 +84,22 @@ def _gamma_tails(votes: int, points: list[float], step: float) -> Iterator[float
         for i in range(len(points) - 1)
     ]
     return reversed([0.0, *accumulate(reversed(pieces))])
+
+
+@lru_cache(maxsize=1 << 13)
+def student_quantile(confidence: float, freedom: int) -> float:
+    """Student's two-sided quantile, by the Cornish-Fisher series: within 1% from 3 degrees on."""
+    z = NormalDist().inv_cdf((1 + confidence) / 2)
+    terms = [z, (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96]
+    terms.append((3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)
+    return sum(term / freedom**power for power, term in enumerate(terms))
+
+
+@lru_cache(maxsize=1 << 13)
+def median_rank(confidence: float, votes: int) -> int:
+    """How far in from each end the median's interval begins, counting from 1; 0 if it cannot."""
+    level = (1 + confidence) / 2
+    rank = max(0, int((votes - NormalDist().inv_cdf(level) * math.sqrt(votes)) / 2) - 1)
+    while 2 * rank < votes and beta_probability(votes - rank - 1, rank) >= level:
+        rank += 1
+    return rank
