@@ -61,16 +61,16 @@ def save_figure(figure: "Figure", path: str | Path) -> None:
     Raises:
         ValueError: The suffix is none of those.
     """
-    write_figure(figure, Path(path), Path(path).suffix.lower().removeprefix("."))
+    _write(figure, Path(path), Path(path).suffix.lower().removeprefix("."))
 
 
 def figure_svg(figure: "Figure") -> str:
     """`figure` as an SVG document."""
-    write_figure(figure, buffer := io.BytesIO(), "svg")
+    _write(figure, buffer := io.BytesIO(), "svg")
     return buffer.getvalue().decode()
 
 
-def write_figure(figure: "Figure", target: Path | BinaryIO, kind: str) -> None:
+def _write(figure: "Figure", target: Path | BinaryIO, kind: str) -> None:
     """Write `figure` to a file or a buffer as `kind`: ``svg``, ``pdf`` or ``png``."""
     from matplotlib import rc_context
 

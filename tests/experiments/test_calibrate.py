@@ -296,8 +296,14 @@ def test_run_calibrate_and_use(tmp_path, flags):
     scores = [r.score or r.confidence or r.agreement if r.answer else 0 for r in first]
     middle = sorted(scores)[12]
     golds = [r.answer if s >= middle else "-1" for r, s in zip(first, scores, strict=True)]
-    run("labelled", golds, *flags)
-    assert command("calibrate", tmp_path / "labelled", "--alpha", 0.4, "--out", file).exit_code == 0
+    labelled = [
+        msgspec.structs.replace(r, gold=(gold,), outcome="correct" if r.answer == gold else "wrong")
+        if r.answer
+        else r
+        for r, gold in zip(first, golds, strict=True)
+    ]
+    (tmp_path / "first/records.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(labelled))
+    assert command("calibrate", tmp_path / "first", "--alpha", 0.4, "--out", file).exit_code == 0
 
     calibration = Calibration.load(file, model="mock")
     later = run("later", golds, "--calibration", file)

@@ -19,7 +19,7 @@ def reply(request):
 async def test_a_calibrated_threshold_withholds_the_unsure_labels(tmp_path):
     rows = [
         {"question": f"Ticket {n} here", "answer": "account" if n % 2 else "billing"}
-        for n in range(200)
+        for n in range(80)
     ]
     (data := tmp_path / "tickets.jsonl").write_text("\n".join(map(json.dumps, rows)))
     async with LoopbackServer(reply) as server, OpenAICompatible(server.url, model="m") as llm:

@@ -114,7 +114,7 @@ class _Document:
         self._render = MarkdownIt("commonmark", {"html": False}).enable("table").render
         self._markdown: list[str] = []
         self._html: list[str] = []
-        self._figures: dict[str, Figure] = {}
+        self._figures: dict[str, tuple[Figure, str]] = {}
         self.add(f"# {to_markdown(title)}")
 
     def add(self, *blocks: str | Table) -> None:
@@ -124,11 +124,13 @@ class _Document:
             self._html.append(self._render(self._markdown[-1]))
 
     def add_figure(self, name: str, figure: "Figure", title: str, note: str) -> None:
-        self._figures[name] = figure
+        svg = figure_svg(figure)
+        figure.set_layout_engine("none")  # Laying it out again would double each format's time.
+        self._figures[name] = figure, svg
         caption = f"**{title}.** {to_markdown(note)}"
         self._markdown.append(f"![{title}]({name}.svg)\n\n{caption}")
-        svg = f'<svg role="img" aria-label="{title}"' + figure_svg(figure).partition("<svg")[2]
-        self._html.append(f"<figure>{svg}{self._render(caption)}</figure>\n")
+        inline = f'<svg role="img" aria-label="{title}"' + svg.partition("<svg")[2]
+        self._html.append(f"<figure>{inline}{self._render(caption)}</figure>\n")
 
     def add_details(self, summary: str, text: str) -> None:
         """Add a line that, on the page, opens to show `text`."""
@@ -137,8 +139,9 @@ class _Document:
         self._html.append(f"<details><summary>{summary}</summary><pre>{text}</pre></details>\n")
 
     def save(self, folder: Path) -> None:
-        for name, figure in self._figures.items():
-            for suffix in ("svg", "pdf", "png"):
+        for name, (figure, svg) in self._figures.items():
+            (folder / f"{name}.svg").write_text(svg, encoding="utf-8")
+            for suffix in ("pdf", "png"):
                 save_figure(figure, folder / f"{name}.{suffix}")
         (folder / "report.md").write_text("\n\n".join(self._markdown) + "\n", encoding="utf-8")
         style = files(__package__).joinpath("report.css").read_text(encoding="utf-8")
