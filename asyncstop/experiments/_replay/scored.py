@@ -231,7 +231,8 @@ class _Survey(NamedTuple):
 
 
 def _survey(file: SampleFile, questions: Iterable[PoolQuestion]) -> _Survey:
-    sizes, golds, keyed = [], [], {}
+    golds: list[Any] = []
+    sizes, keyed = [], {}
     for question in questions:
         id, gold = str(question.id), gold_answers(question.gold)
         sizes.append((id, len(question.traces)))

@@ -65,8 +65,9 @@ def resolve(
             raise ValueError(f"condition {name!r}: {error}") from None
     has_others = len({*conditions, *(earlier.conditions if earlier else ())}) > 1
     apart = [name for name, each in conditions.items() if cancels_traces(each)]
+    fields = asdict(replace(config, conditions=conditions))
     return Workload(
-        ResolvedConfig(**asdict(config) | {"conditions": conditions}, pool=pool, defaults=defaults),
+        ResolvedConfig(**fields, pool=pool, defaults=defaults),
         frozenset(apart if has_others and not config.share_traces else ()),
         shared_cache=outside_cache or config.share_traces,
     )
