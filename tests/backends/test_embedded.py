@@ -184,6 +184,21 @@ async def test_closing_ends_traces_and_the_thread():
         assert len(await text(llm.chat("Hello", max_tokens=2))) == 2
 
 
+async def test_an_error_outside_a_step_fails_the_traces(monkeypatch):
+    """They do not wait for ever, and a later trace works. A broken GPU fails such calls too."""
+
+    def broken(device):
+        raise RuntimeError("device-side assert")
+
+    async with embed() as llm:
+        source = llm.chat("Hello", max_tokens=2)
+        with monkeypatch.context() as patch, anyio.fail_after(30):
+            patch.setattr("asyncstop.backends._embedded.pages.free_memory", broken)
+            with pytest.raises(TraceError, match="device-side assert"):
+                await read(source)
+        assert len(await text(source)) == 2
+
+
 def test_without_the_block():
     """One model serves a loop after another, and its thread ends when the traces have."""
     source = embed(tiny(max_position_embeddings=10**6)).chat("Hello")

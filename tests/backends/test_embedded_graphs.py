@@ -4,7 +4,7 @@ import logging
 import weakref
 from dataclasses import replace
 from functools import partial
-from operator import methodcaller
+from operator import itemgetter
 
 import pytest
 
@@ -23,7 +23,6 @@ from tests.backends.test_embedded_models import (
 
 # isort: split
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from asyncstop.backends._embedded import pages
 from asyncstop.backends._embedded.graphs import Graphs, RejectHostAccess
@@ -44,18 +43,25 @@ class Tape(TorchDispatchMode):
             self._output = step()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        inputs = tree_map_only(torch.Tensor, self._reference, (args, kwargs or {}))
+        inputs = self._reader(args)
+        options = {name: self._reader(value) for name, value in (kwargs or {}).items()}
         result = func(*args, **kwargs or {})
-        self._made |= {id(leaf): leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)}
-        self._calls.append((func, inputs, [id(leaf) for leaf in tree_leaves(result)]))
+        self._made |= {id(tensor): tensor for tensor in tensors_in(result)}
+        self._calls.append((func, inputs, options, list(map(id, tensors_in(result)))))
         return result
 
-    def _reference(self, tensor):
-        if id(tensor) in self._made:
-            return partial(lambda key, values: values[key], id(tensor))
-        if tensor.dim() == 0:  # A scalar on the host is copied into the graph.
-            return partial(lambda value, values: value, tensor.clone())
-        return partial(self._still_alive, weakref.ref(tensor))
+    def _reader(self, given):
+        """A function from a replay's tensors to the argument that takes the place of `given`."""
+        if isinstance(given, list | tuple):
+            readers = list(map(self._reader, given))
+            return lambda values: [read(values) for read in readers]
+        if not torch.is_tensor(given):
+            return lambda values: given
+        if id(given) in self._made:
+            return itemgetter(id(given))
+        if given.dim() == 0:  # A scalar on the host is copied into the graph.
+            return partial(lambda value, values: value, given.clone())
+        return partial(self._still_alive, weakref.ref(given))
 
     @staticmethod
     def _still_alive(reference, values):
@@ -64,10 +70,14 @@ class Tape(TorchDispatchMode):
 
     def __call__(self):
         values = {}
-        for func, inputs, outputs in self._calls:
-            args, kwargs = tree_map_only(partial, methodcaller("__call__", values), inputs)
-            values |= zip(outputs, tree_leaves(func(*args, **kwargs)), strict=True)
+        for func, inputs, options, outputs in self._calls:
+            result = func(*inputs(values), **{name: read(values) for name, read in options.items()})
+            values.update(zip(outputs, tensors_in(result), strict=True))
         return self._output.copy_(values[id(self._output)])
+
+
+def tensors_in(result):
+    return list(filter(torch.is_tensor, result if isinstance(result, list | tuple) else [result]))
 
 
 class TapeRecorder:

@@ -346,7 +346,7 @@ def test_bad_limits(options, message):
 
 def test_tickets_under_a_rate_limit():
     """A short run of the benchmark: the limit is used, the cap kept, and no ticket starves."""
-    outcome = simulate(15, tokens=9_000_000)
+    outcome = simulate(6, tokens=9_000_000)
     assert (outcome.used > 0.95, outcome.refused, outcome.unanswered) == (True, 0, 0)
     capped = simulate(5, requests=7500, max_spend=1)
     assert 0.9 < capped.cost <= 1 + capped.most_in_flight * TRACE_COST

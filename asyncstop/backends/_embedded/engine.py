@@ -18,7 +18,7 @@ import anyio.lowlevel
 
 from asyncstop._async import Wakeup
 from asyncstop._checks import whole, within
-from asyncstop.errors import AsyncstopError, SetupError
+from asyncstop.errors import AsyncstopError, SetupError, TraceError
 from asyncstop.sources import Chunk, TraceRequest
 
 if TYPE_CHECKING:
@@ -155,8 +155,15 @@ class Engine:
                     if not rows and not decoder.busy:
                         self._idle = True
                         return
-                decoder.add(rows)
-                decoder.advance()
+                try:
+                    decoder.add(rows)
+                    decoder.advance()
+                except Exception as error:  # Such as a GPU that now fails every call.
+                    with self._lock:
+                        for row in self._arrived + self._given:
+                            row.fail(TraceError(f"the model failed: {error!r}"), error)
+                        self._loading, self._idle = None, True  # The next trace loads it again.
+                        return
 
 
 class _Job:

@@ -17,6 +17,7 @@ import anyio
 from asyncstop._async import current_time
 from asyncstop._billing import ASSUMED_RATE, OutputEstimator
 from asyncstop._checks import whole, within
+from asyncstop._engine.load import Load, current_load
 from asyncstop.backends._flow.pacing import Bucket, RequestQueue, Spend, Throttle, Waiter
 from asyncstop.errors import LimitExceeded, is_unbilled
 from asyncstop.sources import Chunk, Prices, Profile, SourceInfo, TraceRequest
@@ -26,6 +27,8 @@ MOST_REQUESTS = 10_000
 
 _DEFAULT_RESERVE = 16_000
 """The tokens to reserve for a reply with no token limit, until a reply has shown the usual size."""
+
+_NO_BATCH = Load()  # Takes the counts of requests outside a batch. Nothing reads it.
 
 
 @final
@@ -134,11 +137,6 @@ class Gate:
         self.output = OutputEstimator(profile.output)
 
     @property
-    def is_bounded(self) -> bool:
-        """Whether the limits cap the streams or their rate."""
-        return self.limits._bounded
-
-    @property
     def served(self) -> int:
         """How many requests under these limits have begun a reply, from any source."""
         return self.limits._served
@@ -159,6 +157,13 @@ class Gate:
         Raises:
             LimitExceeded: The queue is full, or the spend cap has been reached.
         """
+        with batch_load().held_back(needed=not request.speculative):
+            while (permit := await self._acquire(request, retry)) is None:
+                await anyio.sleep_forever()  # Until the run's deadline, with nothing spent.
+        return permit
+
+    async def _acquire(self, request: TraceRequest, retry: bool) -> "Permit | None":
+        """Wait for a permit. None if, under a spend cap, the run could no longer end in time."""
         limits = self.limits
         with limits._lock:
             if not limits._queue and self._delay(request) <= 0:
@@ -166,32 +171,25 @@ class Gate:
             if limits.waiting >= limits._max_queue and not retry:
                 raise LimitExceeded(f"max_queue={limits._max_queue} traces are waiting", status=429)
             limits._queue.add(waiter := Waiter(request), retry=retry)
-        permit = None
+        queued_at, is_served = current_time(), False
         try:
-            permit = await self._wait_for_turn(waiter)
+            while True:
+                with limits._lock:
+                    delay = math.inf
+                    if limits._first() is waiter and (delay := self._delay(request)) <= 0:
+                        was_in_time = not limits._spend.is_too_late(request, queued_at)
+                        if was_in_time and limits._spend.is_too_late(request, current_time()):
+                            return None
+                        is_served = True
+                        return Permit(self, request)
+                    if (first := limits._first()) is not waiter:
+                        first.wakeup.wake()
+                with anyio.move_on_after(delay):
+                    await waiter.wakeup.wait()
         finally:
             with limits._lock:
-                limits._queue.remove(waiter, served=permit is not None)
+                limits._queue.remove(waiter, served=is_served)
                 limits._wake()
-        while permit is None:
-            await anyio.sleep_forever()  # The run's deadline cancels this, and nothing is spent.
-        return permit
-
-    async def _wait_for_turn(self, waiter: Waiter) -> "Permit | None":
-        """Wait for a permit. None if, under a spend cap, the run could no longer end in time."""
-        limits, request = self.limits, waiter.request
-        queued_at = current_time()
-        while True:
-            with limits._lock:
-                delay = math.inf
-                if limits._first() is waiter and (delay := self._delay(request)) <= 0:
-                    was_in_time = not limits._spend.is_too_late(request, queued_at)
-                    is_late = was_in_time and limits._spend.is_too_late(request, current_time())
-                    return None if is_late else Permit(self, request)
-                if (first := limits._first()) is not waiter:
-                    first.wakeup.wake()
-            with anyio.move_on_after(delay):
-                await waiter.wakeup.wait()
 
     def _delay(self, request: TraceRequest) -> float:
         """The seconds until `request` could be sent."""
@@ -237,6 +235,8 @@ class Permit:
         self._unseen, self._seconds, self._ran_on = 0, 0.0, False
         self._likely_output = request.n * gate.likely_output
         self.cost = self._reserved = self._tokens = 0.0
+        self._load = batch_load()
+        self._load.limited += limits._bounded
         limits.in_flight += request.n
         limits._free_requests -= 1
         limits._requests.level -= 1
@@ -282,7 +282,7 @@ class Permit:
             finished: Whether the stream ran to its end.
             error: The error that broke it, if any. A request that the server refused costs nothing.
         """
-        limits, now = self._limits, current_time()
+        limits, profile, now = self._limits, self._gate.profile, current_time()
         with limits._lock:
             if error is not None and not self.started and is_unbilled(error):
                 self._prompt = 0
@@ -298,6 +298,8 @@ class Permit:
             limits.in_flight -= self._traces
             limits._free_requests += 1
             limits._wake()
+        self._load.limited -= limits._bounded
+        self._load.unhindered += self.started and not (limits._bounded or profile.saturated)
 
     def _settle(self, seconds: float, *, finished: bool) -> None:
         """Estimate tokens that the server did not count, or learn from those that it did."""
@@ -334,7 +336,13 @@ class Permit:
             limits._spend.spent += cost - self.cost
             limits._spend.reserved += reserved - self._reserved
             limits._tokens.level -= tokens - self._tokens
+        self._load.spent += cost - self.cost
         self.cost, self._reserved, self._tokens = cost, reserved, tokens
+
+
+def batch_load() -> Load:
+    """The counts of the batch that the current task belongs to."""
+    return current_load.get(_NO_BATCH)
 
 
 def _as_prices(prices: Prices | Sequence[float]) -> Prices:

@@ -12,8 +12,7 @@ import anyio
 
 from asyncstop._async import close
 from asyncstop._checks import whole
-from asyncstop._engine.load import Load, current_load
-from asyncstop.backends._flow.limits import Gate, Limits
+from asyncstop.backends._flow.limits import Gate, Limits, Permit, batch_load
 from asyncstop.backends._flow.saturation import Monitor, ReadQueue, Timing
 from asyncstop.errors import AsyncstopError, Scope, TraceError
 from asyncstop.sources import (
@@ -74,7 +73,23 @@ def govern(
 
 
 @dataclass(slots=True)
+class _Tries:
+    """The failed tries of one request.
+
+    Attributes:
+        served: `Gate.served` when it was last tried.
+        weight: How much they count towards `retries`. A busy server's count for less.
+    """
+
+    served: int
+    count: int = 0
+    weight: float = 0.0
+
+
+@dataclass(slots=True)
 class _Governed:
+    """A source that waits for a permit, reports its timing, and retries."""
+
     source: Source
     gate: Gate
     retries: int
@@ -85,27 +100,17 @@ class _Governed:
     _most_tries: int = 0  # The most tries that any of its requests has made since then.
 
     async def __call__(self, request: TraceRequest) -> AsyncGenerator[Chunk | str]:
-        gate, profile = self.gate, self.gate.profile
-        load = current_load.get(None) or Load()
-        failures = wait = 0.0
-        tries = 0
+        gate, monitor = self.gate, self.monitor
         request.mark_queued()
-        if self.monitor and request.may_wait:
-            await self.monitor.hold(request, self.read_queue)
-        served = gate.served
+        if monitor and request.may_wait:
+            await monitor.hold(request, self.read_queue)
+        tries = _Tries(gate.served)
         while True:
-            request.mark_queued()
-            if wait:
-                is_needed = not (request.speculative or self._fails_alone)
-                with load.held_back(needed=is_needed):
-                    await anyio.sleep(wait)
-            with load.held_back(needed=not request.speculative):
-                permit = await gate.acquire(request, retry=failures > 0)
-            load.limited += gate.is_bounded
+            permit = await gate.acquire(request, retry=tries.count > 0)
             request.mark_sent()
             stream, failure, finished = None, None, False
             # Traces that share a request are served together, so their timing shows no queue.
-            timing = Timing(self.monitor, profile) if self.monitor and request.n == 1 else None
+            timing = Timing(monitor, gate.profile) if monitor and request.n == 1 else None
             try:
                 stream = self.source(request)
                 async for piece in stream:
@@ -114,27 +119,13 @@ class _Governed:
                     suggests_queue = timing and timing.received(tokens)
                     yield piece
                     # Only a run's stream pauses for this. Any other may have a person watching it.
-                    if suggests_queue and self.monitor and request.run_order:
-                        await self.monitor.refresh(self.read_queue)
+                    if suggests_queue and monitor and request.run_order:
+                        await monitor.refresh(self.read_queue)
                 finished = True
                 return
             except AsyncstopError as error:
                 failure = error
-                if permit.started or (wait := _pause_after(error, failures)) == math.inf:
-                    raise
-                tries += 1
-                self._most_tries = max(self._most_tries, tries)
-                log.info("Retrying trace %d in %.1f s. %s", request.index, wait, error)
-                if error.scope is Scope.BACKEND and not self._fails_alone:
-                    permit.pause(wait)
-                    wait = 0  # The request waits in the queue instead, with all the others.
-                if self._failing_since is None:
-                    self._failing_since = gate.served
-                # A server that is serving others is busy, not broken, so it gets more tries.
-                is_full = error.scope is Scope.BACKEND or error.status == 503
-                failures += 0.125 if is_full and gate.served > served else 1
-                served = gate.served
-                if failures > self.retries:
+                if (wait := self._plan_retry(error, permit, tries)) == math.inf:
                     raise
             finally:
                 try:
@@ -143,11 +134,31 @@ class _Governed:
                     await close(stream)
                 finally:
                     permit.release(finished=finished, error=failure)
-                    load.limited -= gate.is_bounded
-                    load.spent += permit.cost
                     if permit.started:
                         self._failing_since, self._most_tries = None, 0
-                        load.unhindered += not (gate.is_bounded or profile.saturated)
+            request.mark_queued()
+            log.info("Retrying trace %d. %s", request.index, failure)
+            if wait:
+                with batch_load().held_back(needed=not (request.speculative or self._fails_alone)):
+                    await anyio.sleep(wait)
+
+    def _plan_retry(self, error: AsyncstopError, permit: Permit, tries: _Tries) -> float:
+        """Note a failure, and give the seconds to sleep before a retry; infinity for no retry."""
+        if permit.started or (wait := _pause_after(error, tries.weight)) == math.inf:
+            return math.inf
+        tries.count += 1
+        self._most_tries = max(self._most_tries, tries.count)
+        if error.scope is Scope.BACKEND and not self._fails_alone:
+            permit.pause(wait)
+            wait = 0  # The request waits in the queue instead, with all the others.
+        served = self.gate.served
+        if self._failing_since is None:
+            self._failing_since = served
+        # A server that is serving others is busy, not broken, so it gets more tries.
+        is_full = error.scope is Scope.BACKEND or error.status == 503
+        tries.weight += 0.125 if is_full and served > tries.served else 1
+        tries.served = served
+        return wait if tries.weight <= self.retries else math.inf
 
     @property
     def _fails_alone(self) -> bool:

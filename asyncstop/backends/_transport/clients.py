@@ -207,7 +207,7 @@ class LiteLLM(_Wrapper):
         )
 
     async def _stream(self, call: HttpCall, decoder: WireDecoder[Any]) -> AsyncGenerator[Chunk]:
-        headers = self._options.get("extra_headers", {}) | call.headers
+        headers = (self._options.get("extra_headers") or {}) | call.headers
         arguments = self._options | call.body() | {"extra_headers": headers}
         events = await self._send(self._completion(**arguments))
         try:
