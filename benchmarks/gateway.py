@@ -77,10 +77,11 @@ async def first_token(http, url, path):
 
 
 @asynccontextmanager
-async def gateway(upstream_url, checkout=None):
+async def gateway(upstream_url, checkout=None, flags=()):
     """Gives a client's session, the gateway's URL, and its process's folder in /proc."""
+    flags = ["--base-url", upstream_url, "--model", "m", *flags]
     async with (
-        serve("--base-url", upstream_url, "--model", "m", checkout=checkout) as (process, url),
+        serve(*flags, checkout=checkout) as (process, url),
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
     ):
         yield http, url, Path(f"/proc/{process.pid}")

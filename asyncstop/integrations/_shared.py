@@ -219,7 +219,9 @@ class Voter(Sender):
         else:
             if self._on_result is not None:
                 self._on_result(result)
-            return turns.reply_of(result), result
+            if (reply := turns.reply_of(result)).payload is None:
+                raise turns.Abstained(result)  # It looped, and was closed before it had a response.
+            return reply, result
         raise failure
 
 

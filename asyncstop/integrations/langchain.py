@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, cast
 from uuid import UUID
 
-import anyio.from_thread
 from langchain_core.callbacks import AsyncCallbackHandler
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
@@ -20,6 +19,7 @@ from langchain_core.runnables import (
 )
 from langchain_core.runnables.config import merge_configs, var_child_runnable_config
 
+from asyncstop._async import run_blocking
 from asyncstop._wire.api import token_limit
 from asyncstop._wire.serving import Counts
 from asyncstop.backends import Limits
@@ -111,9 +111,8 @@ class VotingModel(BaseChatModel):
     def _generate(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
-        with anyio.from_thread.start_blocking_portal() as portal:
-            request = request_for(self.wrapped, messages, kwargs | {"stop": stop}, blocking=True)
-            return portal.call(self._vote, request)
+        request = request_for(self.wrapped, messages, kwargs | {"stop": stop}, blocking=True)
+        return run_blocking(partial(self._vote, request))
 
     async def _agenerate(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
