@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from asyncstop import ESC, Abstain, AdaptiveConsistency, Controller
+from asyncstop import ESC, Abstain, AdaptiveConsistency, Controller, Policy
 from asyncstop._voting.settings import VoteSettings
-from asyncstop.cosq import CriticalCoSQ, GroundedCoSQ
+from asyncstop.cosq import AbstainingCoT, CriticalCoSQ, GroundedCoSQ
 from asyncstop.experiments import (
     Calibration,
     NoThreshold,
@@ -218,6 +218,21 @@ def test_another_model_or_policy():
         calibration.strategy(Strategy(stop="esc", max_traces=20, sampling={"temperature": 1}))
     with pytest.raises(ValueError, match="strategy was 'vote'"):
         calibration.gate(GroundedCoSQ)
+
+
+def test_a_policy_is_checked_as_its_options_are(tmp_path):
+    """For a vote, and for the vote on CoSQ's answer."""
+    run = stored(tmp_path / "vote", Strategy(abstain="agreement"), agreement=SCORES)
+    found, small = calibrate(run, alpha=0.1), Policy(max_traces=8)
+    with pytest.raises(ValueError, match="max_traces was 40 and here is 8"):
+        found.abstain(policy=small)
+    assert found.abstain(policy=small, max_traces=40) == found.abstain()
+
+    voted = Strategy(strategy="grounded-cosq", threshold=0, max_traces=8)
+    found = calibrate(stored(tmp_path / "cosq", voted, score=SCORES), alpha=0.1)
+    assert found.gate(GroundedCoSQ, voting=small) == 0.601
+    with pytest.raises(ValueError, match="here is 'cot-abstain'"):
+        found.gate(AbstainingCoT)
 
 
 def test_cosq_threshold(tmp_path):

@@ -19,6 +19,7 @@ from asyncstop._voting.settings import VoteSettings
 from asyncstop.cosq import CoSQ
 from asyncstop.experiments._running.manifest import without_secrets
 from asyncstop.experiments._running.store import VERSION_2_DEFAULTS, decode
+from asyncstop.policy import Policy
 from asyncstop.policy.options import CHANGE_THE_ANSWER, OF_THE_WHOLE_RUN, PLAIN
 from asyncstop.rules import Abstain, DeepConf
 from asyncstop.strategies import COSQ_FORMS, VERSION_1_DEFAULTS, Strategy, resolved
@@ -28,8 +29,6 @@ ScoreName: TypeAlias = Literal["agreement", "confidence", "cosq"]
 VERSION = 3
 _OLD_DEFAULTS = {1: VERSION_1_DEFAULTS, 2: VERSION_2_DEFAULTS}
 _MOST_BYTES = 16 * 2**20
-
-
 _OF_A_VOTE = [name for name in CHANGE_THE_ANSWER if name in PLAIN.keys() - OF_THE_WHOLE_RUN]
 _LIMITS = [name for name in CHANGE_THE_ANSWER if name in OF_THE_WHOLE_RUN]
 
@@ -121,8 +120,8 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
             _require_same("policy", settings_of(self.policy), here)
         return self._with_threshold(given)
 
-    def abstain(self, **arguments: Any) -> Abstain:
-        """The `abstain` for a `Controller` with these other `arguments`.
+    def abstain(self, *, policy: Policy | None = None, **arguments: Any) -> Abstain:
+        """The `abstain` for a `Controller` with this `policy` and these other `arguments`.
 
         The prompt, the sampling and the extractor cannot be checked here, and must be the same too.
 
@@ -131,7 +130,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         """
         if self.score == "cosq":
             raise ValueError(f"this calibration is for {self.policy.strategy}: use gate()")
-        self._require(_settings_of_vote(arguments), but="abstain")
+        self._require(_settings_of_vote(Policy.combine(policy, {}) | arguments), but="abstain")
         return self._abstain()
 
     def gate(self, form: type[CoSQ], **arguments: Any) -> float:
@@ -150,7 +149,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
 
     def _require(self, here: dict[str, Any], *, but: str) -> None:
         made = settings_of(self.policy)
-        del here[but]
+        here.pop(but, None)
         _require_same("policy", {name: made.get(name) for name in here}, self._as_stored(here))
 
     def _as_stored(self, here: dict[str, Any]) -> dict[str, Any]:
@@ -237,6 +236,8 @@ def _settings_of_cosq(form: type[CoSQ], arguments: Mapping[str, Any]) -> dict[st
     """The settings of a form of CoSQ with these arguments."""
     gate = form._gate_with(**{name: arguments.get(name) for name in form.takes - {"prompts"}})
     voting = arguments.get("voting")
+    if isinstance(voting, Policy):
+        voting = voting.arguments()
     return {
         "strategy": next(name for name, known in COSQ_FORMS.items() if known is form),
         **_settings_of_vote({"stop": None, "max_traces": 1} if voting is None else voting),
