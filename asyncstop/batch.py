@@ -140,9 +140,9 @@ class Batch(anyio.AsyncContextManagerMixin, Generic[T]):
     async def run(self) -> list[T | Exception]:
         """Run the batch, and give each run's result or exception, in input order.
 
-        At a spend cap, each unanswered run has `LimitExceeded` in place of a result. If the input
-        is async or a very long generator, that error is raised instead, and `results` has the
-        answers so far.
+        At a spend cap, each unanswered run has `LimitExceeded` in place of a result. If an input
+        of unknown length is async or has 10,000 runs left, that error is raised instead, and
+        `results` has the answers so far.
 
         Raises:
             SetupError: No run can work: a wrong URL, key, model or setting.

@@ -50,8 +50,9 @@ class Embedded(VotingMethods):
             weights, without which cached replies are not shared with another `Embedded`.
         tokenizer: A name, a folder or a loaded tokenizer. By default, the model's own.
         device: By default ``"cuda"`` if there is one, else ``"cpu"``.
-        dtype: By default the checkpoint's own on a GPU, and float32 on a CPU. A CPU with bfloat16
-            units then uses them for the linear layers, unless you ask for ``"float32"``.
+        dtype: By default the checkpoint's own on a GPU, and float32 on a CPU. An x86 CPU with
+            ``avx512_bf16`` then multiplies in bfloat16 in all linear layers but the output one,
+            unless you ask for ``"float32"``.
         max_batch: The most traces that are decoded at once; the rest wait. By default as many as
             free memory holds, up to 256 on a GPU and 32 on a CPU.
 
@@ -136,7 +137,7 @@ class Embedded(VotingMethods):
                 or ``max_completion_tokens`` (the checkpoint's limit, or the rest of the context),
                 ``stop`` (one or more strings, left out of the reply), ``system`` (a system prompt),
                 ``chat_template_kwargs`` and ``continue_final_message`` (go on with the last
-                message, which begins the reply).
+                message, which begins the reply; the trace holds what the model adds).
 
         Raises:
             TypeError: A setting is unknown.

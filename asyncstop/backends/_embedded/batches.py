@@ -71,7 +71,8 @@ class _PlainBatch(Batch):
 
     def __init__(self, network: Network, static: bool) -> None:
         super().__init__(network, static)
-        self.clear()
+        self._prefills: dict[Trace, Prefill] = {}
+        self._groups: list[_Group] = []
 
     def add(self, traces: Sequence[Trace], prompt: Prefill, prefill: Prefill) -> None:
         self.traces += traces
@@ -82,9 +83,7 @@ class _PlainBatch(Batch):
         self._groups = [group for group in self._groups if self._prefills.keys() & group.traces]
 
     def clear(self) -> None:
-        self.traces = []
-        self._prefills: dict[Trace, Prefill] = {}
-        self._groups: list[_Group] = []
+        self.keep([])
 
 
 class PaddedBatch(_PlainBatch):

@@ -172,7 +172,8 @@ class Chat:
 
     def _reasoning_tags(self) -> dict[str, str]:
         """The model's reasoning tokens that extractors do not know, each with the usual tag."""
-        tokenizer, tags = self._tokenizer, {}
+        tokenizer = self._tokenizer
+        tags: dict[str, str] = {}
         for pair in (_declared_tags(tokenizer), self._template_tags(), *_named_tags(tokenizer)):
             are_tokens = all(len(tokenizer.encode(t, add_special_tokens=False)) == 1 for t in pair)
             if are_tokens and pair not in REASONING_MARKS:

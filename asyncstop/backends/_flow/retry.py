@@ -39,7 +39,10 @@ def limited(model: Model, limits: Limits, *, retries: int = RETRIES) -> Model:
     """Put any model under `limits`, with the retries that the network backends have.
 
     A trace is retried, with the same index and seed, if before any output it raises
-    `TransientError`, or a `TraceError` whose status is 408, 409, 429 or 5xx.
+    `TransientError`, or a `TraceError` whose status is 408, 409, 429 or 5xx. Retries obey
+    ``X-Should-Retry`` and a ``Retry-After`` of up to 120 s, or else back off from 0.5 s. A busy
+    server that is serving other traces gets eight times as many tries. A 429 pauses every request,
+    unless only one prompt keeps failing.
     """
     check_options(limits, retries)
 

@@ -63,7 +63,8 @@ class Backend(VotingMethods):
             **settings: Fields of the request, such as `temperature`, `max_tokens` or `tools`; any
                 that is None is left out. `response_format` may be a pydantic model, or any other
                 type that `JSON` takes. `system` is a system prompt to put before the messages.
-                `extra_body` adds fields and `extra_headers` headers.
+                `max_tokens` is renamed if the server wants `max_completion_tokens`. `extra_body`
+                adds fields and `extra_headers` headers.
 
         Raises:
             ValueError: A setting is misspelt, or is not a setting of a request. That includes
