@@ -16,7 +16,6 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol, Self, final
@@ -51,14 +50,6 @@ _LOCK_TIMEOUT = 60
 
 _HIT_WAIT = 0.005
 """Seconds for which a request is delayed, in case the cached traces are enough to end its run."""
-
-_STORED = (
-    *("text", "reasoning", "tokens", "confidences", "logprobs", "prompt_tokens", "output_tokens"),
-    *("finish_reason", "payload", "cache_read_tokens", "cache_write_tokens", "top_logprobs"),
-)
-"""The fields of a `Chunk` that are stored, in order. Older files lack the last few."""
-
-_stored_fields = attrgetter(*_STORED)
 
 _SCHEMA = "CREATE TABLE IF NOT EXISTS traces (key BLOB, k INTEGER, chunks BLOB, UNIQUE (key, k))"
 _GET = "SELECT chunks FROM traces WHERE key = ? AND ? IN (k, 0) ORDER BY rowid LIMIT 1"
@@ -200,6 +191,23 @@ def _top_sorted(value: Any, depth: int = 2) -> Any:
     return value
 
 
+class _StoredChunk(msgspec.Struct, array_like=True):
+    """The fields of a `Chunk` that are stored."""
+
+    text: str
+    reasoning: str
+    tokens: int
+    confidences: Any
+    logprobs: Any
+    prompt_tokens: int | None
+    output_tokens: int | None
+    finish_reason: str | None
+    payload: Any
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    top_logprobs: Any = None
+
+
 class _Hits(threading.local):
     """Counts one source's traces that are being looked up or served from the store."""
 
@@ -241,8 +249,8 @@ async def _trace(
             request.mark_sent()
             hits.served += 1
             for choice, packed in enumerate(found):
-                for chunk in _unpack(packed, choice) if packed else ():
-                    yield chunk
+                for stored in _unpack(packed) if packed else ():
+                    yield Chunk(**msgspec.structs.asdict(stored), cached=True, choice=choice)
             return  # The run asks again for any others that it needs.
     if request.stopped_by:
         # The earlier run may have ended without this trace, so this run may not need it either.
@@ -284,10 +292,9 @@ async def _find(store: TraceStore, keys: list[bytes], k: int) -> bytes | None:
     return None
 
 
-def _unpack(packed: bytes, choice: int) -> Iterator[Chunk]:
+def _unpack(packed: bytes) -> Iterator[_StoredChunk]:
     for block in msgspec.msgpack.decode(packed):
-        for row in msgspec.msgpack.decode(zlib.decompress(block)):
-            yield Chunk(**dict(zip(_STORED, row, strict=False)), cached=True, choice=choice)
+        yield from msgspec.msgpack.decode(zlib.decompress(block), type=list[_StoredChunk])
 
 
 class _Packer:
@@ -298,22 +305,32 @@ class _Packer:
         self._request = request
         self._loop_finders = {"reasoning": LoopFinder(), "text": LoopFinder()}
         self._is_storable = True
-        self._chunks: list[Chunk] = []
+        self._chunks: list[_StoredChunk] = []
         self._blocks: list[bytes] = []
 
     def add(self, chunk: Chunk) -> None:
         self.scored = self.scored or bool(chunk.confidences)
         self.has_finished = self.has_finished or bool(chunk.finish_reason)
-        if Finish.of(chunk.finish_reason).is_failure or not _round_trips(chunk.payload):
+        if Finish.of(chunk.finish_reason).is_failure or not (
+            chunk.payload is None or _round_trips(chunk.payload)
+        ):
             self._is_storable = False
-        stored = msgspec.structs.replace(
-            chunk,
-            tokens=chunk.count(),
-            confidences=None if chunk.confidences is None else list(chunk.confidences),
-            logprobs=None if chunk.logprobs is None else list(chunk.logprobs),
-            top_logprobs=chunk.top_logprobs if self._request.needs_rows else None,
+        self._chunks.append(
+            _StoredChunk(
+                chunk.text,
+                chunk.reasoning,
+                chunk.count(),
+                None if chunk.confidences is None else list(chunk.confidences),
+                None if chunk.logprobs is None else list(chunk.logprobs),
+                chunk.prompt_tokens,
+                chunk.output_tokens,
+                chunk.finish_reason,
+                chunk.payload,
+                chunk.cache_read_tokens,
+                chunk.cache_write_tokens,
+                chunk.top_logprobs if self._request.needs_rows else None,
+            )
         )
-        self._chunks.append(stored)
         if len(self._chunks) == _BLOCK:
             self._pack()
 
@@ -324,10 +341,11 @@ class _Packer:
     def _pack(self) -> None:
         for part, finder in self._loop_finders.items():
             if self._request.ends_loops and not self.loops:
-                self.loops = finder.feed("".join(getattr(c, part) or "" for c in self._chunks))
+                self.loops = finder.feed(
+                    "".join(getattr(stored, part) or "" for stored in self._chunks)
+                )
         try:
-            rows = msgspec.msgpack.encode(list(map(_stored_fields, self._chunks)))
-            self._blocks.append(zlib.compress(rows, 1))
+            self._blocks.append(zlib.compress(msgspec.msgpack.encode(self._chunks), 1))
         except (TypeError, ValueError, OverflowError):
             self._is_storable = False
         self._chunks.clear()
@@ -335,6 +353,6 @@ class _Packer:
 
 def _round_trips(payload: Any) -> bool:
     try:
-        return payload is None or msgspec.msgpack.decode(msgspec.msgpack.encode(payload)) == payload
+        return bool(msgspec.msgpack.decode(msgspec.msgpack.encode(payload)) == payload)
     except (TypeError, ValueError, OverflowError):
         return False
