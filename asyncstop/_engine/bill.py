@@ -66,13 +66,14 @@ class Outputs:
         Traces that were closed before any had finished are estimated again. Returns the change
         in tokens.
         """
-        seconds, profile = self._seconds(trace), trace.info.profile
-        if not trace.is_complete or seconds is None or trace.earlier_tokens:
+        profile = trace.info.profile
+        is_billed = trace.is_counted or (profile and profile.bills_in_full)
+        if not (is_billed or self._has_assumed) or not trace.is_complete or trace.earlier_tokens:
             return 0
-        if trace.is_counted or (profile and profile.bills_in_full):
+        if (seconds := self._seconds(trace)) is None:
+            return 0
+        if is_billed:
             self._estimator(trace).learn(trace.received, trace.tokens, seconds)
-        elif not self._has_assumed:
-            return 0
         earlier, self._too_early, self._has_assumed = self._too_early, [], False
         return sum(self._add_unseen(*each) for each in earlier)
 
@@ -104,7 +105,7 @@ class Outputs:
         return max(self._clock() - request.sent_at, 0)
 
     def _estimator(self, trace: LiveTrace) -> OutputEstimator:
-        profile = trace.info.profile
-        return self._estimators.setdefault(
-            id(trace.source), OutputEstimator(profile.output if profile else None)
-        )
+        if (source := id(trace.source)) not in self._estimators:
+            profile = trace.info.profile
+            self._estimators[source] = OutputEstimator(profile.output if profile else None)
+        return self._estimators[source]

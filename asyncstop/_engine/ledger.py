@@ -19,7 +19,7 @@ from typing import Any, Protocol, TypeAlias
 
 from asyncstop._engine.bill import Outputs, Prompts
 from asyncstop._engine.live import ANSWERED, Call, LiveTrace
-from asyncstop.events import Event, RunEnded, TokensReceived, TraceEnded, TraceStarted
+from asyncstop.events import Event, RunEnded, TokensReceived, TraceStarted
 from asyncstop.results import LOOP, Candidate, Reason, Result, Snapshot, Status, Trace
 from asyncstop.sources import Chunk, Profile, Source, TraceRequest, describe
 
@@ -46,6 +46,9 @@ class Port(Protocol):
 
     def emit(self, event: Event | Callable[[], Event]) -> None:
         """Publish an event. A costly one is passed as a function, called only if it is read."""
+
+    def trace_ended(self, trace: LiveTrace) -> None:
+        """Report that `trace` has its final status."""
 
 
 class Coordinator(Protocol):
@@ -76,7 +79,6 @@ class Ledger:
         token_budget: int | None = None,
         has_deadline: bool = False,
         token_events: bool = False,
-        trace_events: bool = True,
         clock: Callable[[], float] = lambda: 0.0,
     ) -> None:
         self.emit, self.pause = port.emit, port.pause
@@ -89,7 +91,7 @@ class Ledger:
         self._coordinator = coordinator
         self._port = port
         self._budget = token_budget
-        self._token_events, self._trace_events = token_events, trace_events
+        self._token_events = token_events
         self._run_id = secrets.token_hex(8)
         self._run_order = 0
         self._traces: list[LiveTrace] = []
@@ -211,8 +213,7 @@ class Ledger:
         info = describe(source)
         trace = LiveTrace(len(self._traces), source, info, seed, role, on_closed, on_chunk)
         self._traces.append(trace)
-        if self._trace_events:
-            self.emit(TraceStarted(trace.index, info.model, role))
+        self.emit(TraceStarted(trace.index, info.model, role))
         return trace
 
     def send(self, request: TraceRequest, traces: list[LiveTrace]) -> Call:
@@ -243,8 +244,7 @@ class Ledger:
                 self._tokens += self._outputs.settle(trace)
             if trace.call and not trace.call.closed:
                 self._close_if_done(trace.call)
-            if self._trace_events:
-                self.emit(TraceEnded(self.freeze(trace)))
+            self._port.trace_ended(trace)
 
     def perform(self, steps: Steps, then: Callable[[], None]) -> bool:
         """Run `steps`, and return True if they ended without waiting. Else call `then` later."""

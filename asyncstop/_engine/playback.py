@@ -75,7 +75,7 @@ class Playback:
         self, vote: Coordinator, deadline: float | None = None, token_budget: int | None = None
     ) -> Result:
         """Play to the end. It raises what a live run would."""
-        ledger = self._ledger = Ledger(vote, self, token_budget=token_budget, trace_events=False)
+        ledger = self._ledger = Ledger(vote, self, token_budget=token_budget)
         if deadline is not None:
             self._push(deadline, _once(partial(ledger.interrupt, Reason.DEADLINE)))
         ledger.start()
@@ -118,6 +118,9 @@ class Playback:
 
     def emit(self, event: object) -> None:
         """Discard the event."""
+
+    def trace_ended(self, trace: object) -> None:
+        """Report nothing."""
 
     def _push(self, time: float, job: _Job, owner: object = None) -> None:
         heapq.heappush(self._due, (time, next(self._order), job, owner))

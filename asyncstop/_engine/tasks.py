@@ -142,14 +142,6 @@ class Driver:
             self._token_events += 1
             if self._skipped:
                 event, self._skipped = replace(event, skipped=self._skipped), 0
-        elif isinstance(event, TraceEnded):
-            trace = event.trace
-            if trace.role == "sample" and trace.index < self._first_sample[0]:
-                self._first_sample = trace.index, current_time() - self._began
-            if trace.error is None:
-                logger.debug("trace %d %s after %d tokens", trace.index, trace.status, trace.tokens)
-            else:
-                logger.warning("trace %d failed: %r", trace.index, trace.error)
         elif isinstance(event, RunEnded):
             result = event.result
             traces = len(result.traces)
@@ -158,6 +150,16 @@ class Driver:
             self._end()
         self._events.append(event)
         self.changed.notify()
+
+    def trace_ended(self, trace: LiveTrace) -> None:
+        if trace.role == "sample" and trace.index < self._first_sample[0]:
+            self._first_sample = trace.index, current_time() - self._began
+        if trace.error is None:
+            logger.debug("trace %d %s after %d tokens", trace.index, trace.status, trace.tokens)
+        else:
+            logger.warning("trace %d failed: %r", trace.index, trace.error)
+        voted = trace.voted  # The event may be read after the count has changed this.
+        self.emit(lambda: TraceEnded(replace(self.ledger.freeze(trace), voted=voted)))
 
     # The tasks.
 

@@ -58,7 +58,8 @@ class LookAhead:
     """
 
     may_be_empty = awaits_members = False
-    copies_until = 0
+    copies_until = _goes_on_until = 0
+    _last_vote: PartialVote | None = None
 
     def __init__(self, count: Count, abstain: Abstain | None) -> None:
         self._rule, self._abstain = count.guide, abstain
@@ -129,7 +130,10 @@ class LookAhead:
         return any(test(counts, self.verdicts(counts, here)) for counts in here.outcomes())
 
     def _find_horizon(self, vote: PartialVote, launched: int) -> int:
-        for here in vote.ahead(end=self._horizon - 1):
+        # Where the vote could go on last time, it still can, up to the first changed trace.
+        start = min(self._goes_on_until, vote.same_until(self._last_vote)) + 1
+        self._last_vote, self._goes_on_until = vote, start - 1
+        for here in vote.ahead(start, self._horizon - 1):
             # Past the launched traces, a horizon is of use only if the winner is certain there.
             if here.pending > MOST_TO_PROVE or (here.read > launched and not here.is_safe):
                 break
@@ -139,6 +143,7 @@ class LookAhead:
                 if is_cheap or (self._has_one_winner(here) and self.must_end(here)):
                     return here.read
                 break
+            self._goes_on_until = here.read
         return self._horizon
 
     def _find_needed(self, vote: PartialVote) -> int:

@@ -70,6 +70,12 @@ class Sample:
         return self.stage is Stage.ENDED
 
     @property
+    def is_closing(self) -> bool:
+        """Whether its call has closed, but the pipeline has yet to hear of it."""
+        call = self.trace.call
+        return (call is None or call.closed) and self.stage is Stage.STREAMING
+
+    @property
     def is_lost(self) -> bool:
         """Whether it cast no vote, although it was neither dropped nor cancelled."""
         return self.ballot is None and self.trace.status not in (Status.DROPPED, Status.CANCELLED)
@@ -122,16 +128,12 @@ class Pipeline:
 
     def take(self, most: int) -> list[Sample]:
         """Up to `most` consecutive samples from `first_unsent` on, to be sent now."""
+        first = self.first_unsent()
         taken: list[Sample] = []
-        for number in range(first := self.first_unsent(), first + most):
-            if number != self.first_unsent():
-                break
-            if self._unsent:
-                heapq.heappop(self._unsent)
-            else:
-                self._add()
-            taken.append(self.samples[number])
-            taken[-1].stage = Stage.STREAMING
+        while len(taken) < most and self.first_unsent() == first + len(taken):
+            sample = self.samples[heapq.heappop(self._unsent)] if self._unsent else self._add()
+            sample.stage = Stage.STREAMING
+            taken.append(sample)
         self.in_flight += len(taken)
         return taken
 
@@ -160,7 +162,7 @@ class Pipeline:
             if sample.stage is Stage.HELD:
                 self._judge(sample, dropped=False)
 
-    def _add(self) -> None:
+    def _add(self) -> Sample:
         number = len(self.samples)
         trace = self._ledger.add(
             self.models[number % len(self.models)],
@@ -172,6 +174,7 @@ class Pipeline:
         self.samples.append(sample := Sample(number, trace))
         if self._warmups:
             trace.meter = self._warmup_of(sample).add(trace)
+        return sample
 
     def _on_chunk(self, number: int, trace: LiveTrace, chunk: Chunk) -> None:
         sample = self.samples[number]
@@ -205,7 +208,7 @@ class Pipeline:
         else:
             sample.stage = Stage.READING
             self._work(sample, self._read(sample))
-        if not any(map(_is_closing, self.samples[number + 1 : number + 2])):
+        if number + 1 == len(self.samples) or not self.samples[number + 1].is_closing:
             self.on_change()  # Once for each call, after its last trace.
 
     def _read(self, sample: Sample) -> Steps:
@@ -303,9 +306,3 @@ class Pipeline:
 
     def _warmup_of(self, sample: Sample) -> Warmup:
         return self._warmups[sample.number % len(self._warmups)]
-
-
-def _is_closing(sample: Sample) -> bool:
-    """Whether the sample's call has closed, but `_on_closed` has yet to run for it."""
-    call = sample.trace.call
-    return sample.stage is Stage.STREAMING and (call is None or call.closed)

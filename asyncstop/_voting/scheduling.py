@@ -237,8 +237,10 @@ class Scheduler:
 
     def _has_room(self) -> bool:
         cap = self._settings.concurrency
-        self._open = [call for call in self._open if not call.closed] if cap else []
-        return cap is None or len(self._open) < cap
+        if cap is None:
+            return True
+        self._open = [call for call in self._open if not call.closed]
+        return len(self._open) < cap
 
     def _waits_for_cache(self, number: int) -> bool:
         trace = self._warming.get(number % len(self._models))

@@ -3,9 +3,11 @@
 A trace's *position* is its index in counting order.
 """
 
+import operator
 from collections.abc import Hashable, Iterator, Sequence
 from enum import Enum
 from functools import partial
+from itertools import takewhile
 
 import msgspec
 
@@ -111,6 +113,12 @@ class PartialVote:
         known = [ballot.key if ballot else LOST for ballot in self.tally.slots[start:end]]
         known += self.later[max(start - self.counted, 0) : max(end - self.counted, 0)]
         return known + [PENDING] * (end - start - len(known))
+
+    def same_until(self, earlier: "PartialVote | None") -> int:
+        """How many leading traces are surely as they were in an `earlier` state of the vote."""
+        if earlier is None or earlier.counted != self.counted:
+            return 0
+        return self.counted + sum(takewhile(bool, map(operator.is_, self.later, earlier.later)))
 
     def at(self, read: int) -> Position:
         """The position after `read` traces, which is no less than `counted`."""
