@@ -16,6 +16,7 @@ import anyio.lowlevel
 T = TypeVar("T")
 
 CLOSE_TIMEOUT = 5.0
+"""Seconds that a stream gets to close, before every ``await`` in it is cancelled."""
 
 
 def current_time() -> float:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import AsyncIterator, Callable, Coroutine
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
 import anyio
@@ -13,8 +13,8 @@ import anyio.to_thread
 from asyncstop import _checks
 from asyncstop._async import run_blocking
 from asyncstop._engine import LiveTrace
-from asyncstop._values import is_answer, key_of
-from asyncstop._voting.reading import OtherReplies
+from asyncstop._values import key_of
+from asyncstop._voting.reading import Exact, OtherReplies, Reading
 from asyncstop._voting.settings import VoteSettings
 from asyncstop._voting.voting import Voting
 from asyncstop.driver import Run
@@ -121,9 +121,9 @@ class _Votes:
             schedule="auto" if self.is_async else "frugal",
         )
         is_method = isinstance(settings.vote, Method)
-        if not (is_method or settings.key or settings.equal or settings.extract is not _same):
-            settings = replace(settings, extract=_boxed, key=key_of)
-        self._settings = settings
+        is_plain = settings.extract is _same and not (is_method or settings.key or settings.equal)
+        self._settings = replace(settings, key=key_of) if is_plain else settings
+        self._values = _ReturnValues(counts_blanks=is_plain)
 
     async def run(self, /, *args: Any, **kwargs: Any) -> Result:
         self._signature.bind(*args, **kwargs)  # A wrong call fails once, not in every trace.
@@ -134,9 +134,9 @@ class _Votes:
             yield Chunk(value if isinstance(value, str) else "", tokens=0, payload=value)
 
         settings = self._settings
-        voting = Voting(DescribedSource(source, self._info), settings, _ReturnValues())
+        voting = Voting(DescribedSource(source, self._info), settings, self._values)
         run = Run(voting, deadline=settings.deadline, token_budget=settings.token_budget)
-        return _unboxed(await run.run())
+        return await run.run()
 
     def value_of(self, result: Result) -> Any:
         if result.abstained or result.winner is None:
@@ -146,33 +146,25 @@ class _Votes:
 
 
 class _ReturnValues(OtherReplies):
+    """Gives the extractor what the function returned, which is each trace's payload.
+
+    Args:
+        counts_blanks: Whether None and the empty string are values, and not a lack of an answer.
+    """
+
+    def __init__(self, *, counts_blanks: bool) -> None:
+        self._counts_blanks = counts_blanks
+
     def content(self, trace: LiveTrace) -> Any:
         return trace.payload
 
-
-@dataclass(frozen=True, slots=True)
-class _Blank:
-    """Wraps a returned None or empty string, which would otherwise count as no answer."""
-
-    value: str | None
+    def recognise(self, text: Any) -> Reading | None:
+        is_blank = isinstance(text, str | None) and not text
+        return Reading(text, Exact(text)) if is_blank and self._counts_blanks else None
 
 
 def _same(value: T) -> T:
     return value
-
-
-def _boxed(value: Any) -> Any:
-    return _Blank(value) if isinstance(value, str | None) and not is_answer(value) else value
-
-
-def _unboxed(result: Result) -> Result:
-    def unbox(record: Any) -> Any:
-        is_boxed = record is not None and isinstance(record.answer, _Blank)
-        return replace(record, answer=record.answer.value) if is_boxed else record
-
-    tally, traces = tuple(map(unbox, result.tally)), tuple(map(unbox, result.traces))
-    unboxed: Result = unbox(result)
-    return replace(unboxed, tally=tally, traces=traces, winner=unbox(result.winner))
 
 
 async def _in_thread(call: Callable[[], Any]) -> Any:

@@ -1,13 +1,12 @@
 """`Stats`: what votes have cost and changed, compared with one plain call for each."""
 
-import html
 import threading
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Self
 
-from asyncstop.results import Result, Status, Trace, why_lost
+from asyncstop.results import Result, Status, Trace, html_table, why_lost
 
 __all__ = ["Stats"]
 
@@ -61,7 +60,9 @@ class Stats:
             return cls()
         first = samples[0]
         is_known = first.status not in (Status.CANCELLED, Status.DROPPED)
-        is_compared = is_known and result.answer is not None
+        # None is an answer too if it won the vote, as it can under `consensus`.
+        has_answer = result.answer is not None or bool(result.winner and not result.abstained)
+        is_compared = is_known and has_answer
         return cls(
             votes=1,
             compared=int(is_compared),
@@ -115,39 +116,32 @@ class Stats:
         return "\n".join([*(f"{name:{width}}  {value}" for name, value in rows), self.summary])
 
     def _repr_html_(self) -> str:
-        rows = (f"<tr><th>{name}</th><td>{html.escape(v)}</td></tr>" for name, v in self._rows())
-        return f"<table>{''.join(rows)}</table><p>{self.summary}</p>"
+        return html_table(self.summary, (), self._rows())
 
     def _rows(self) -> list[tuple[str, str]]:
         if not (votes := self.votes):
             return [("Votes", "0")]
         causes = ", ".join(f"{count:,} {cause}" for cause, count in sorted(self.lost.items()))
+        lost = _share(sum(self.lost.values()), self.traces)
+
+        def per_vote(total: float, one_call: float, form: str) -> str:
+            ratio = f" ({total / one_call:.1f} times)" if one_call else ""
+            return f"{total / votes:{form}}, against {one_call / votes:{form}} for one call{ratio}"
+
         rows = [
             ("Votes", f"{votes:,}, of {self.traces / votes:.1f} traces on average"),
             ("Changed the answer", _share(self.changed, self.compared)),
             ("Undecided", _share(self.undecided, votes)),
             ("Abstained", _share(self.abstained, votes)),
-            (
-                "Traces lost",
-                _share(sum(self.lost.values()), self.traces) + f": {causes}" * bool(causes),
-            ),
-            (
-                "Tokens a vote",
-                _against_one_call(self.tokens / votes, self.one_call_tokens / votes, ",.0f"),
-            ),
+            ("Traces lost", f"{lost}: {causes}" if causes else lost),
+            ("Tokens a vote", per_vote(self.tokens, self.one_call_tokens, ",.0f")),
         ]
         if self.estimated_tokens:
             rows.append(("Tokens estimated", _share(self.estimated_tokens, self.tokens)))
         if self.cost:
-            rows.append(
-                (
-                    "Cost a vote",
-                    _against_one_call(self.cost / votes, self.one_call_cost / votes, ".3g"),
-                )
-            )
+            rows.append(("Cost a vote", per_vote(self.cost, self.one_call_cost, ".3g")))
         if self.seconds:
-            times = self.seconds / votes, self.one_call_seconds / votes
-            rows.append(("Seconds a vote", _against_one_call(*times, ".3g")))
+            rows.append(("Seconds a vote", per_vote(self.seconds, self.one_call_seconds, ".3g")))
         return rows
 
 
@@ -180,8 +174,3 @@ def _ratio(part: float, whole: float) -> float | None:
 
 def _share(part: int, whole: int) -> str:
     return f"{part:,} of {whole:,}" + (f" ({part / whole:.1%})" if whole else "")
-
-
-def _against_one_call(vote: float, call: float, form: str) -> str:
-    ratio = f" ({vote / call:.1f} times)" if call else ""
-    return f"{vote:{form}}, against {call:{form}} for one call{ratio}"

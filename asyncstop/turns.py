@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, final
 
+from asyncstop._exports import publish
 from asyncstop._schemas import Schema, tool_schemas
 from asyncstop._tool_calls import ToolCall
 from asyncstop._values import FieldOptions, field_names
@@ -205,3 +206,6 @@ def reply_of(result: Result) -> Trace:
     if result.abstained or result.winner is None:
         raise Abstained(result)
     return result.winner
+
+
+publish(__name__)

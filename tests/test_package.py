@@ -28,6 +28,7 @@ PACKAGES = [
     "rules",
     "strategies",
     "testing",
+    "turns",
 ]
 
 

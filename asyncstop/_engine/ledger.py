@@ -127,7 +127,7 @@ class Ledger:
         elif trace.on_chunk is not None:
             trace.on_chunk(trace, chunk)
         if trace.finish_reason is not None and not call.closed:
-            self._close_if_done(call)
+            self._cancel_if_unneeded(call)
         if self._budget is not None:
             self._check_budget()
 
@@ -243,7 +243,7 @@ class Ledger:
             if trace.outcome is None:
                 self._tokens += self._outputs.settle(trace)
             if trace.call and not trace.call.closed:
-                self._close_if_done(trace.call)
+                self._cancel_if_unneeded(trace.call)
             self._port.trace_ended(trace)
 
     def perform(self, steps: Steps, then: Callable[[], None]) -> bool:
@@ -277,7 +277,7 @@ class Ledger:
         """The record of one trace."""
         return trace.freeze(self.prompts.charged_to(trace))
 
-    def _close_if_done(self, call: Call) -> None:
+    def _cancel_if_unneeded(self, call: Call) -> None:
         """Close a stream with no running trace, or only ones that loop or have their answer."""
         running = [trace for trace in call.traces if trace.status is Status.RUNNING]
         reasons = {trace.finish_reason for trace in running if trace.answered}

@@ -5,13 +5,14 @@ is made the moment its chunk arrives. No task of ours raises into the task group
 never cancelled: the user's block runs to its end whatever the run does.
 """
 
+import asyncio
 import contextvars
 import inspect
 import logging
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeAlias
@@ -20,8 +21,7 @@ import anyio
 import anyio.abc
 import anyio.lowlevel
 
-from asyncstop._async import Signal, close, current_time
-from asyncstop._engine.jobs import Job
+from asyncstop._async import CLOSE_TIMEOUT, Signal, close, current_time
 from asyncstop._engine.ledger import Coordinator, Ledger, Steps
 from asyncstop._engine.live import Call, LiveTrace
 from asyncstop._engine.load import current_load
@@ -52,6 +52,60 @@ class Observer(Protocol):
 
 installed_observers: list[Observer] = []
 """Each run uses the observers that were installed when it was created."""
+
+
+class Job:
+    """Cancels one task, so that the task's cleanup can still await.
+
+    anyio's cancellation fires again at every ``await``. That cuts short the ``finally`` block of a
+    source written for plain asyncio, and some libraries then leak their connection. So on asyncio a
+    job is cancelled natively, once, as ``asyncio.timeout`` would do it. On trio, where code expects
+    to shield its cleanup, it is cancelled by scope. Either way it has `CLOSE_TIMEOUT` to stop.
+    """
+
+    cancelled = False
+    _scope: anyio.CancelScope
+    _target: asyncio.Task[Any] | anyio.CancelScope | None = None
+
+    def shield(self) -> anyio.CancelScope:
+        """The scope of the whole task. A cancel from outside the run reaches it by `cancel`."""
+        self._scope = anyio.CancelScope(shield=True)
+        return self._scope
+
+    def cancel(self) -> None:
+        """Interrupt the task's `interruptible` block, once."""
+        if not self.cancelled:
+            self.cancelled = True
+            if (target := self._target) is None:
+                return
+            self.start_grace()
+            # A task that cancels itself is not waiting, and sees `cancelled` on its own.
+            if not (isinstance(target, asyncio.Task) and target is asyncio.current_task()):
+                target.cancel()
+
+    def start_grace(self) -> None:
+        """Start the time limit on cleanup."""
+        self._scope.deadline = min(self._scope.deadline, current_time() + CLOSE_TIMEOUT)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """A block that `cancel` ends quietly."""
+        try:
+            task = self._target = asyncio.current_task()
+        except RuntimeError:  # This is trio.
+            task = None
+        try:
+            if task is None:
+                with anyio.CancelScope() as self._target:
+                    yield
+            else:
+                yield
+        except asyncio.CancelledError as error:
+            if not (task and self.cancelled):  # For example, it awaited a task that was cancelled.
+                raise RuntimeError("cancelled by something other than the run") from error
+            task.uncancel()
+        finally:
+            self._target = None
 
 
 class Driver:
@@ -158,8 +212,11 @@ class Driver:
             logger.debug("trace %d %s after %d tokens", trace.index, trace.status, trace.tokens)
         else:
             logger.warning("trace %d failed: %r", trace.index, trace.error)
-        voted = trace.voted  # The event may be read after the count has changed this.
-        self.emit(lambda: TraceEnded(replace(self.ledger.freeze(trace), voted=voted)))
+        self.emit(partial(self._ended_event, trace, trace.voted))
+
+    def _ended_event(self, trace: LiveTrace, voted: bool) -> TraceEnded:
+        record = self.ledger.freeze(trace)  # The vote may have counted it since it ended.
+        return TraceEnded(record if record.voted == voted else replace(record, voted=voted))
 
     # The tasks.
 

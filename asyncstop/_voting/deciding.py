@@ -47,6 +47,7 @@ class Decider:
         self.first_fault = settings.max_traces
         self.has_early_answer = settings.stop is None
         self._look_ahead = LookAhead(self.count, settings.abstain)
+        self._looks_ahead = bool(settings.stop or settings.abstain) and not settings.races
         self._early_losses = 0
 
     @property
@@ -78,7 +79,7 @@ class Decider:
         self.received += 1
         if sample.fault is not None:
             self.first_fault = min(self.first_fault, position)
-        elif trace.answer is not None or trace.status is Status.DROPPED:
+        elif sample.ballot or trace.answer is not None or trace.status is Status.DROPPED:
             self.has_early_answer |= by_finish or sample.number < GIVE_UP_AFTER
         else:
             self._early_losses += sample.number < GIVE_UP_AFTER
@@ -145,6 +146,8 @@ class Decider:
 
     def partial_vote(self) -> PartialVote:
         """What is known of each position. Nothing from a fault on will ever be counted."""
+        if not self._looks_ahead:
+            return PartialVote(self.count.tally)
         uncertain = self._groups.uncertain()
         later = self.positions[self.counted : self.first_fault]
         return PartialVote(self.count.tally, [self._entry(sample, uncertain) for sample in later])
@@ -155,10 +158,10 @@ class Decider:
 
     def bounds(self, vote: PartialVote, launched: int) -> Bounds:
         """How early and how late the vote can end, and whether its result is already certain."""
-        settings, budget = self._settings, self._settings.max_traces
+        budget = self._settings.max_traces
         if self.is_warming_up:
             return Bounds(self._warmup, budget)
-        if settings.races or not (settings.stop or settings.abstain):
+        if not self._looks_ahead:
             return Bounds(budget, budget)
         look_ahead = self._look_ahead
         look_ahead.may_be_empty = not self.has_early_answer

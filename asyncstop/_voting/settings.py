@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
-from asyncstop._voting.keys import json_key
 from asyncstop._voting.lookahead import passes_if_unanimous
+from asyncstop._voting.reading import json_key
 from asyncstop.answers import JSON, Extractor, FinalAnswer, Number, as_extractor
 from asyncstop.policy import Policy
 from asyncstop.rules import Abstain, Ballot, DeepConf, DiminishingReturns, PerField, Vote

@@ -12,8 +12,7 @@ from asyncstop._engine import LiveTrace
 from asyncstop._schemas import NO_SCHEMA, Schema
 from asyncstop._tool_calls import ToolCall, read_tool_calls
 from asyncstop._values import FREE_TEXT_SAMPLES, Comparer, FieldOptions
-from asyncstop._voting.keys import Exact, ObjectKey
-from asyncstop._voting.reading import OtherReplies, Reading
+from asyncstop._voting.reading import Exact, ObjectKey, OtherReplies, Reading
 from asyncstop._voting.settings import VoteSettings
 from asyncstop._voting.voting import Voting
 from asyncstop._voting.wording import WordingDecider

@@ -12,8 +12,8 @@ from dataclasses import replace
 
 from asyncstop._values import FREE_TEXT_SAMPLES, ignore_hint, is_free_text, key_of
 from asyncstop._voting.deciding import Decider
-from asyncstop._voting.keys import ObjectKey
 from asyncstop._voting.lookahead import Bounds, LookAhead
+from asyncstop._voting.reading import ObjectKey
 from asyncstop.results import Reason, Result
 from asyncstop.rules.counting import Count, Method
 from asyncstop.rules.partial import PartialVote

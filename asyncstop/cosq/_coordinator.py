@@ -7,8 +7,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from asyncstop._engine.ledger import Ledger
-from asyncstop._voting.keys import Exact
-from asyncstop._voting.reading import OtherReplies, Reading
+from asyncstop._voting.reading import Exact, OtherReplies, Reading
 from asyncstop._voting.settings import VoteSettings
 from asyncstop._voting.voting import Voting
 from asyncstop.answers import Choice

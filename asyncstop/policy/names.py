@@ -1,17 +1,20 @@
-"""Rules by name, for flags, config files and gateway requests.
+"""Rules as plain data: their names in flags, config files and requests, and their fingerprint.
 
 A rule is written ``esc``, ``esc:3`` or ``deepconf:threshold=17,window=64``. A user's own is written
 ``module:Class`` or ``module:Class:length=4``, and ``module:name`` for a function or an instance.
 """
 
 import dataclasses
+import hashlib
 import inspect
+import json
 import operator
 import pkgutil
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import suppress
-from functools import reduce
+from functools import partial, reduce
+from types import CodeType, FunctionType
 from typing import Any, NoReturn
 
 import msgspec
@@ -120,6 +123,15 @@ _METHODS = {
     "extract": ("__call__",),
 }
 """For each option that takes a user's own class, the methods of which it must have one."""
+
+_SCALARS = (str, int, float, type(None))
+_MAX_DEPTH = 12
+"""Ends the description of a closure that refers to itself."""
+
+# A built-in rule goes by its name on the command line, so renaming its class changes nothing.
+_BUILT_IN = {
+    make: f"{option} {name}" for option, table in NAMED.items() for name, make in table.items()
+}
 
 
 def build_all(data: Mapping[str, Any]) -> dict[str, Any]:
@@ -292,3 +304,51 @@ def changed_fields(rule: Any) -> dict[str, Any]:
         if field.init and field.compare and getattr(rule, field.name) != default:
             changed[field.name] = getattr(rule, field.name)
     return changed
+
+
+def fingerprint(options: Mapping[str, Any]) -> str:
+    """A short hash of `options`."""
+    return hashlib.sha256(json.dumps(_describe(options, 0)).encode()).hexdigest()[:16]
+
+
+def _describe(value: Any, depth: int) -> Any:
+    if isinstance(value, _SCALARS):
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+    if depth > _MAX_DEPTH:
+        return None
+    describe = partial(_describe, depth=depth + 1)
+    match value:
+        case Mapping():
+            return sorted((list(map(describe, pair)) for pair in value.items()), key=repr)
+        case Set():
+            return sorted(map(describe, value), key=repr)
+        case list() | tuple():
+            return list(map(describe, value))
+        case partial():
+            return describe((value.func, value.args, value.keywords))
+        case FunctionType() if "<" in value.__qualname__:  # A lambda or a closure.
+            return describe((value.__code__, value.__defaults__, _captured(value)))
+        case CodeType():
+            return describe((value.co_code.hex(), value.co_consts, value.co_names))
+    if hasattr(value, "__qualname__"):  # A class, or a function that has a name of its own.
+        return value.__qualname__
+    name = _BUILT_IN.get(type(value), type(value).__qualname__)
+    if dataclasses.is_dataclass(value):
+        return [name, describe(changed_fields(value))]
+    attributes = getattr(value, "__dict__", {}).items()
+    return [name, describe({k: v for k, v in attributes if k[0] != "_" and _is_constant(v)})]
+
+
+def _captured(function: FunctionType) -> list[Any]:
+    """The constants that a closure holds. Its lists, dicts and other objects may be its state."""
+    values = []
+    for cell in function.__closure__ or ():
+        try:
+            values.append(cell.cell_contents)
+        except ValueError:  # The variable has not been set yet.
+            continue
+    return list(filter(_is_constant, values))
+
+
+def _is_constant(value: object) -> bool:
+    return isinstance(value, (*_SCALARS, tuple, frozenset, FunctionType))

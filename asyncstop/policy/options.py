@@ -9,7 +9,6 @@ from typing import Any, Literal, Self, TypeAlias, TypedDict, get_args
 
 from asyncstop import _checks
 from asyncstop.policy import files, names
-from asyncstop.policy._fingerprint import fingerprint
 from asyncstop.recorder import Recorder
 from asyncstop.rules import Abstain, DiminishingReturns, Majority, Pruner, StopRule, Vote
 from asyncstop.rules.counting import Method
@@ -183,7 +182,7 @@ class Policy:
         `schedule`, `concurrency` and `seed` are left out.
         """
         given = self.arguments()
-        return fingerprint({name: given[name] for name in CHANGE_THE_ANSWER if name in given})
+        return names.fingerprint({name: given[name] for name in CHANGE_THE_ANSWER if name in given})
 
     @staticmethod
     def combine(policy: "Policy | None", options: Mapping[str, Any]) -> dict[str, Any]:

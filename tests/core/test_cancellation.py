@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from asyncstop import Chunk, Controller, DeepConf, Reason
-from asyncstop._engine.jobs import GRACE
+from asyncstop._async import CLOSE_TIMEOUT
 from asyncstop._engine.tasks import MAX_UNREAD_TOKEN_EVENTS
 from asyncstop.events import RunEnded, TokensReceived, TraceEnded, TraceStarted
 from asyncstop.testing import Script, Scripted, run_virtual
@@ -174,7 +174,7 @@ def test_cleanup_that_hangs_is_given_up_on():
             await anyio.sleep(1)
         return anyio.current_time()
 
-    assert run_virtual(main()) == pytest.approx(1 + GRACE)
+    assert run_virtual(main()) == pytest.approx(1 + CLOSE_TIMEOUT)
 
 
 def test_an_error_in_the_block_comes_out_as_itself(loop):
