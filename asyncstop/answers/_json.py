@@ -26,9 +26,10 @@ T = TypeVar("T")
 class JSON(Parser[T]):
     """The JSON in a reply: all of it, or else the last object or array in its prose.
 
-    Common mistakes are repaired, such as LaTeX or a line break in a string, single quotes and a
-    trailing comma. JSON that is cut short, of the wrong type or over 64 levels deep gives ``None``.
-    So do ``[2]`` in a sentence, a copy of the schema, and an object wrapped in another.
+    It repairs unescaped LaTeX and line breaks, single quotes, unquoted keys, Python's constants,
+    comments and stray commas. JSON that is cut short or of the wrong type gives ``None``. So do
+    ``[2]`` in a sentence, a copy of the schema, and an object wrapped in another. The limits are 64
+    levels, and 200,000 tokens for JSON that needs repair or lies in prose.
 
     If a reply starts with a valid value of ``type`` followed by 32 whitespace characters, the run
     closes its stream, since constrained models often pad their output up to the token limit.

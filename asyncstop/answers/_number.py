@@ -50,11 +50,12 @@ class _Measure(NamedTuple):
 class Number(Parser[int | float]):
     """A reply's final answer as an ``int`` if it is whole, and otherwise as a ``float``.
 
-    The answer is found as by `FinalAnswer`, or is a rating such as ``Score: 8`` or ``[[7]]``. It
-    may be a sentence with just one number in it. Among several ratings, the overall one is read. A
-    range, a formula, or a qualified number, as in "at least 5" or "$200 loss", gives ``None``.
+    The answer is found as by `FinalAnswer`, and may be a sentence with one number in it. A range, a
+    formula, or a qualified number, as in "at least 5" or "$200 loss", gives ``None``. The answer
+    has no unit, but a vote counts ``7 cm`` and ``7 km`` apart.
 
-    The answer has no unit, but a vote counts ``7 cm`` and ``7 km`` apart.
+    It also reads a rating: ``Score: 8``, ``[[8]]``, ``[RESULT] 8`` or a JSON ``score``. Among
+    several, it takes the overall one.
 
     Attributes:
         scale: The top of a rating scale. With 10, ``8/10`` and "8 out of 10" are 8, and ``4/5``

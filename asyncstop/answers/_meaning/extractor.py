@@ -34,10 +34,16 @@ class Meaning(Parser[str]):
     Replies that differ only in how much of the question they repeat always are. The rest go to the
     judge, and stay apart if it fails or its verdict cannot be read.
 
+    To resist prompt injection, a chat model sees each reply as a quoted JSON string, and chooses
+    among labels that no reply can predict.
+
     Args:
         judge: A chat model, such as ``llm.chat``. Its requests are traces of the run, with the
-            role ``"judge"``. By default a small local model judges, which needs the ``meaning``
-            extra and reads English. A string names another such model, on the Hub or in a folder.
+            role ``"judge"``. It is asked at temperature 0; for other settings, pass a function such
+            as ``lambda messages, **settings: llm.chat(messages, reasoning_effort="low")``.
+            By default a small local model judges, which needs the ``meaning`` extra and reads
+            English. It loads on first use and runs on its own thread. A string names another such
+            model, on the Hugging Face Hub or in a folder.
         question: The question that was asked. Without it, more replies need the judge or stay
             apart.
 
