@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from asyncstop.answers._languages import phrase
+from asyncstop.answers._languages import phrase, words
 from asyncstop.answers._normalise.canonical import WORD, canonical
 from asyncstop.answers._normalise.markup import MAX_ANSWER, closing_brace, plain
 from asyncstop.answers._normalise.options import is_letter
@@ -29,6 +29,7 @@ from asyncstop.answers._reading.cues import (
 from asyncstop.answers._reading.reasoning import Quotations
 from asyncstop.answers._reading.sentences import Stance, first_sentence, last_line, stance
 
+_USUAL_ENDING = re.compile(r"Answer: (-?\d{1,50}|[A-J])\.?")
 _LAST_LINES = {
     phrase(
         rf"(?-i:({CANDIDATE}[ABab12]\)?))\**(?:'s \w+)? is (?:\w+ ){{0,2}}better"
@@ -76,6 +77,11 @@ def find_mark(reply: str) -> Mark | None:
 
 
 def _best(reply: str) -> Mark | None:
+    # Most replies end as instructed. Only a verdict outranks that, so other marks need no search.
+    if usual := _USUAL_ENDING.fullmatch(reply, reply.rfind("\n") + 1):
+        working = reply[: usual.start()].lower()
+        if not any(sign in working for sign in ("[[", *words("judgement"))):
+            return Mark(usual[1], usual.start(), Rank.EXPLICIT, "en")
     marks = sorted(_own_marks(reply), key=lambda mark: mark.at)
     if not marks:
         return None
@@ -247,25 +253,25 @@ def _in_context(reply: str, text: str, start: int, end: int) -> Mark:
         text = f"{sign}{' ' * sign[-1].isalpha()}{text}"
     if _BOXED_NUMBER.fullmatch(text.removeprefix(sign).strip()):
         text += _unit_after(reply[end : end + 80])
-    if not (words := _WORDS_BEFORE.search(f"{before[: symbols.start()].rstrip()} ")):
+    if not (bound := _WORDS_BEFORE.search(f"{before[: symbols.start()].rstrip()} ")):
         return Mark(text, start, Rank.EXPLICIT)
-    if words["denial"]:
+    if bound["denial"]:
         return Mark(f"not {text}", start, Rank.WEAK)
-    return Mark(words[0] + text, start, Rank.EXPLICIT)
+    return Mark(bound[0] + text, start, Rank.EXPLICIT)
 
 
 def _unit_after(text: str) -> str:
     """Return the unit or scale that ``text`` starts with, or words such as "or more"."""
     line = first_sentence(text.partition("\n")[0].lstrip("$"))
     said = _WORDS_AFTER.match(plain(line)) if line.strip(". ") else None
-    words = said[0].split() if said else []
-    for length in range(min(len(words), _LONGEST_UNIT), 0, -1):
-        unit = " ".join(words[:length])
+    following = said[0].split() if said else []
+    for length in range(min(len(following), _LONGEST_UNIT), 0, -1):
+        unit = " ".join(following[:length])
         one = read_quantity(f"1 {unit}")
         if one and (is_unit(one.after) if one.after else one.value != 1):
             return f" {unit}" if unit[0].isalpha() and unit.isascii() else unit
-    is_short = len(words) == 1 or (len(words) == 2 and words[0] in ("or", "at"))
-    return f" {' '.join(words)}" if is_short and qualifiers(" ".join(words)) else ""
+    is_short = len(following) == 1 or (len(following) == 2 and following[0] in ("or", "at"))
+    return f" {' '.join(following)}" if is_short and qualifiers(" ".join(following)) else ""
 
 
 def _innermost(text: str) -> str:
