@@ -140,7 +140,8 @@ def test_a_mark_on_a_scale(reply, expected):
         "This is unrelated to {}.", "Answer: unrelated to {}", "It is quite distinct from {}.",
         "That rules out {}.", "It has little to do with {}.", "The topic lies outside {}.",
         "It would be wrong to call this {}.", "It is too vague to be {}.", "{} is irrelevant here.",
-        "People often mistake this for {}.", "Esto es ajeno a {}.", "这与{}无关。",
+        "People often mistake this for {}.", "It was wrongly sent to {}.",
+        "Esto es ajeno a {}.", "这与{}无关。",
     ],
 )  # fmt: skip
 def test_a_label_that_is_only_mentioned_casts_no_vote(frame, label):
