@@ -155,7 +155,7 @@ class CoSQ(Run):
             concurrency=concurrency,
             seed=seed,
         )
-        questioning = gate and Questioning(calls, self._form, gate)
+        questioning = Questioning(calls, self._form, gate) if gate else None
         super().__init__(
             SelfQuestioning(calls, questioning, answering, instruction),
             deadline=deadline,

@@ -23,8 +23,6 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from asyncstop import _checks
-
 
 @dataclass(frozen=True, slots=True)
 class Bound:
@@ -80,8 +78,6 @@ def choose_threshold(
     Returns:
         None if there were too few answers to test any threshold.
     """
-    _checks.within("alpha", alpha, "(0, 1)")
-    _checks.within("delta", delta, "(0, 1)")
     pilots = pilot_size(len(scores))
     if len(scores) <= pilots:
         return None

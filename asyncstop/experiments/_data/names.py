@@ -46,7 +46,6 @@ ADVICE = {
 
 _NAMES = frozenset((*QUESTION, *CONTEXT, *ID, *OPTIONS, *INDEX, *GOLD))
 
-
 # Braces around anything but a name, as in \boxed{} or a JSON example, are left as they are.
 _FIELD = re.compile(r"\{\{([\w .-]+)\}\}|\{([\w .-]*\w[\w .-]*)\}")
 

@@ -17,7 +17,6 @@ Conversation: TypeAlias = tuple[dict[str, Any], ...]
 MAX_BYTES = 2**30
 TOO_LARGE = f"it holds more than the limit of {MAX_BYTES:,} bytes"
 
-
 _OF_A_MESSAGE = ("content", "name", "tool_calls", "tool_call_id")
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _ITEM = re.compile(rf"{_QUOTED.pattern}|[-\d][\d.e+-]*+")
