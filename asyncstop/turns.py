@@ -38,7 +38,7 @@ class Turn(Run):
     """Votes on a tool call, structured output or a marked answer, and returns other replies as is.
 
     One trace is sent first. If it has nothing to vote on, or is truncated, it is the reply. If it
-    fails or is empty, another is sent, up to three in all. Get the reply with `reply_of`.
+    fails, loops or is empty, another is sent, up to three in all. Get the reply with `reply_of`.
 
     Every argument and field must agree. If a string is worded differently in nearly every sample,
     the vote ends early with the most typical reply. It is then undecided, and `Result.detail` gives

@@ -17,11 +17,11 @@ from asyncstop._voting.settings import VoteSettings
 from asyncstop._voting.voting import Voting
 from asyncstop._voting.wording import WordingDecider
 from asyncstop.answers import JSON, Extractor
-from asyncstop.results import Reason, Result, Status
+from asyncstop.results import LOOP, Reason, Result, Status
 from asyncstop.sources import Source
 
 OPENING_TRIES = 3
-"""The most opening traces that may fail, or be empty, one after another."""
+"""The most opening traces that may fail, loop or be empty, one after another."""
 
 _NO_CALLS = Reading("[]", Exact("no calls"))
 
@@ -189,7 +189,7 @@ def _is_a_reply(trace: LiveTrace) -> bool:
     """Whether a trace can be passed on: it has text, or reached the token limit."""
     if trace.status is Status.FINISHED:
         return bool(trace.text.strip())
-    return trace.status is not Status.FAILED
+    return trace.status is not Status.FAILED and trace.finish_reason != LOOP
 
 
 class _Output(Extractor[Any]):

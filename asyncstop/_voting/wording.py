@@ -175,6 +175,8 @@ def _may_be_free_text(commonest: int, samples: int) -> bool:
 
 def _most_typical(ballots: Sequence[Ballot], shape: _Shape) -> Ballot:
     """The first ballot with the commonest strings, and then with the most typical wording."""
+    if len({str(ballot.answer) for ballot in ballots}) == 1:  # Keys of large objects are slow.
+        return ballots[0]
     firsts: dict[Hashable, str] = {}
     texts = [firsts.setdefault(key_of(ballot.answer), str(ballot.answer)) for ballot in ballots]
     copies = Counter(texts)

@@ -84,8 +84,11 @@ async def test_truncated_replies_never_vote(serve, responses):
     assert [trace.status for trace in app.results[0].traces[1:]] == ["truncated"] * 3
 
 
-async def test_a_turn_whose_replies_all_loop_has_nothing_to_return(serve):
-    _, app = await serve(Reply(["And so on. " * 100] * 20))
+async def test_a_reply_that_loops_is_replaced_and_never_returned(serve):
+    looping = Reply(["And so on. " * 100] * 20)
+    _, app = await serve(by_index(looping, "Hello!"))
+    assert (await app.run()).output == "Hello!"
+    _, app = await serve(looping)
     with pytest.raises(Abstained) as caught:
         await app.run()
     assert {trace.finish_reason for trace in caught.value.result.traces} == {"loop"}
