@@ -187,7 +187,7 @@ def _record_line(
         if trace.scores and trace.confidences:
             stored["curve"] = _curve(trace.confidences)
     record = {"version": VERSION, "id": question.id, "question": asked.pop("text"), **asked}
-    record |= {**fields, **data, **fields, **_totals(attempts.paid)}
+    record |= fields | data | _totals(attempts.paid)
     record["cost"] = replace(result, traces=tuple(attempts.paid)).cost
     return json_line(record | {"prompts": as_data(attempts.prompts), "traces": traces})
 
