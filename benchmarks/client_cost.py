@@ -7,6 +7,8 @@ import asyncio
 import statistics
 import time
 
+import aiohttp
+import msgspec
 import openai
 
 from asyncstop import Controller, DeepConf
@@ -46,6 +48,35 @@ async def sdk_loop(client, streams, prompt):
     return sum(await asyncio.gather(*(one() for _ in range(streams))))
 
 
+class Token(msgspec.Struct, gc=False):
+    logprob: float
+    top_logprobs: "list[Token] | None" = None
+
+
+class Choice(msgspec.Struct, gc=False):
+    delta: dict[str, str]
+    logprobs: dict[str, list[Token]]
+
+
+class Event(msgspec.Struct, gc=False):
+    choices: list[Choice]
+
+
+async def bare_loop(session, streams, prompt):
+    """The least that a client on aiohttp and msgspec can do: decode each event, and no more."""
+    decode = msgspec.json.Decoder(Event).decode
+
+    async def one():
+        count, rest = 0, b""
+        async with session.post("chat/completions", json={"messages": prompt}) as response:
+            async for data in response.content.iter_any():
+                *events, rest = (rest + data).split(b"\n\n")
+                count += sum(bool(decode(each[5:])) for each in events if each != b"data: [DONE]")
+        return count
+
+    return sum(await asyncio.gather(*(one() for _ in range(streams))))
+
+
 async def microseconds(read, client, streams, **fields):
     start = time.process_time()
     tokens = await read(client, streams, order(**fields))
@@ -67,11 +98,13 @@ async def main(url):
     async with (
         OpenAICompatible(url, model="m") as llm,
         openai.AsyncOpenAI(base_url=url, api_key="none") as client,
+        aiohttp.ClientSession(f"{url}/", connector=aiohttp.TCPConnector(limit=0)) as session,
     ):
         readers = {
             "openai SDK, typed chunks": (sdk_loop, client),
             "Controller on OpenAICompatible": (vote, llm),
             "Controller on OpenAIClient": (vote, OpenAIClient(client, model="m")),
+            "aiohttp and msgspec alone": (bare_loop, session),
         }
         for how in readers.values():
             await microseconds(*how, 64, tokens=5)
