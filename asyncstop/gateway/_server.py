@@ -59,7 +59,8 @@ class Gateway:
 
     ``async with`` starts listening, on asyncio. Leaving the block stops listening and gives the
     requests in progress `drain` seconds; any that are left, or all if that wait is cancelled, get
-    a 503. A client that leaves closes all its upstream streams.
+    a 503. A client that leaves closes all its upstream streams, and one that reads nothing for 60
+    seconds is disconnected.
 
     Args:
         model: Such as ``llm.chat``. Or a `ServedModel` for each name that a request's `model`
@@ -70,9 +71,10 @@ class Gateway:
         port: 0 takes a free one.
         api_key: What clients must send. By default ``ASYNCSTOP_API_KEY``, if that is set.
         max_body: The most bytes in a request. A larger one gets a 413.
-        max_memory: The most bytes that requests' bodies may take in all, with their copies. One
-            that does not fit gets a 429. By default 512 MiB, or 32 times `max_body` if more. A
-            further sixteenth of this holds recent Responses items, for clients that refer to them.
+        max_memory: The most bytes for all requests' bodies; by default 512 MiB, or 32 times
+            `max_body` if more. A body is charged three times its decoded size, and gets a 429 if
+            that is over half of the free memory. A stalled upload is ended if a quicker one needs
+            its share. A further sixteenth holds recent Responses items, unless ``store`` is false.
         heartbeat: The most seconds that a waiting client's connection is silent.
         drain: The seconds that requests get to finish at shutdown.
         **settings: For a single model, the other fields of `ServedModel`, such as `policy`.
