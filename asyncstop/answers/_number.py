@@ -9,13 +9,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from asyncstop.answers._extractor import (
-    Group,
-    Parser,
-    Unreadable,
-    groups_fitting,
-    likeliest,
-)
+from asyncstop.answers._extractor import Group, Parser, Unreadable, groups_fitting, likeliest
 from asyncstop.answers._languages import phrase
 from asyncstop.answers._normalise.canonical import canonical, tidy
 from asyncstop.answers._normalise.quantities import read_quantity, unit_named
