@@ -4,7 +4,7 @@ from asyncstop._exports import publish
 from asyncstop.rules._abstain import Abstain
 from asyncstop.rules._best import Best
 from asyncstop.rules._estimates import Mean, Median
-from asyncstop.rules._fields.vote import PerField
+from asyncstop.rules._per_field import PerField
 from asyncstop.rules._stops import (
     CGES,
     ESC,

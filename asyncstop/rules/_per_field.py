@@ -13,7 +13,7 @@ from typing import Any, final
 from asyncstop import _checks
 from asyncstop._values import Comparer, FieldOptions, field_names, ignore_hint, join, members
 from asyncstop.results import FieldResult, Reason, Result
-from asyncstop.rules._fields.tree import Field, Mark, Object
+from asyncstop.rules._field_tallies import Field, Mark, Object
 from asyncstop.rules._votes import Majority, Vote
 from asyncstop.rules.counting import Count, Method
 from asyncstop.rules.partial import PartialVote, Position

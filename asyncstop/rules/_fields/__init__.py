@@ -1,1 +1,0 @@
-"""Voting on objects, field by field."""
