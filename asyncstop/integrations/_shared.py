@@ -201,7 +201,8 @@ class Voter(Sender):
 
     async def vote(self, request: Request) -> tuple[Trace, Result]:
         """Vote on one turn, and return the winning trace and the result."""
-        options = self._options | {"tools": request.tools, "structured": request.structured}
+        options = dict(self._options)
+        options["tools"], options["structured"] = request.tools, request.structured
         for name in _FIELD_LISTS & options.keys():
             # An agent's tools may change from turn to turn, so a name need only have matched once.
             matching = turns.fields_among(options[name], **options)
