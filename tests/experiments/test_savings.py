@@ -13,7 +13,6 @@ from asyncstop.experiments import replay
 POOL = Path(__file__).parents[2] / "examples/pool.jsonl.gz"
 POLICIES = {
     "default": {},
-    "frugal": {"schedule": "frugal"},
     "adaptive": {"stop": AdaptiveConsistency()},
     "esc": {"stop": ESC()},
 }
@@ -28,7 +27,6 @@ def rows():
     ("policy", "tokens", "latency"),
     [
         ("default", 0.23, 0.68),
-        ("frugal", 0.155, 1.35),
         ("adaptive", 0.42, 0.78),
         ("esc", 0.53, 0.77),
     ],
@@ -40,9 +38,10 @@ def test_tokens_and_latency(rows, policy, tokens, latency):
     assert row.differ == 0
 
 
-def test_accuracy():
+def test_the_frugal_schedule():
     """It loses less than a fixed vote that costs as much. A loss takes more runs to measure."""
-    policies = {"frugal": POLICIES["frugal"], "fixed": {"stop": None, "max_traces": 6}}
+    policies = {"frugal": {"schedule": "frugal"}, "fixed": {"stop": None, "max_traces": 6}}
     ours, fixed = replay(POOL, policies, repeats=12, baselines=False)
-    assert ours.tokens.value <= fixed.tokens.value
+    assert ours.tokens.value <= min(0.155, fixed.tokens.value)
+    assert (ours.latency.value <= 1.35, ours.differ) == (True, 0)
     assert ours.lost.value <= 0.3 < fixed.lost.value
