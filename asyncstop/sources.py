@@ -254,7 +254,8 @@ class Profile:
         saturated: Whether one more stream would only slow the others.
         reply_tokens: The length of its recent replies. Runs keep this up to date.
         dissent_rate: The share of its recent runs whose first traces disagreed, which runs also
-            update. It starts high, and 13 unanimous runs make dissent count as rare.
+            update. It starts high. Dissent counts as rare after 13 unanimous runs, and as common
+            again after about ten hard ones.
         bills_in_full: Whether a cancelled trace keeps generating, and is billed in full.
         gives_probabilities: Whether a label's probability can be read from this backend's
             logprobs; None until a reply has shown it.

@@ -11,8 +11,8 @@ from asyncstop._engine.ledger import Ledger
 from asyncstop.results import Status, Trace
 from asyncstop.sources import Source, TraceRequest, trace_seed
 
-Signal = anyio.Event
-"""Lets some steps wait for others."""
+Latch = anyio.Event
+"""Lets some steps wait for others. Once set, it stays set."""
 
 
 async def ask_judge(ledger: Ledger, seed: int, source: Source) -> Trace:

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from asyncstop._engine import LiveTrace, Steps
-from asyncstop._engine.waiting import FirstTrue, Signal
+from asyncstop._engine.waiting import FirstTrue, Latch
 from asyncstop._values import Comparer, freeze, is_answer, key_of
 from asyncstop.answers import Extractor, Group
 
@@ -115,7 +115,7 @@ class Reader:
         self.values: dict[Hashable, Any] = {}
         self._extractor, self._others = extractor, others
         self._keys: dict[object, Hashable] = {}
-        self._under_way: dict[object, Signal] = {}
+        self._under_way: dict[object, Latch] = {}
 
     def read(self, trace: LiveTrace) -> Steps:
         """Set the trace's `answer` and `key`, if it has them."""
@@ -142,7 +142,7 @@ class Reader:
         if same not in self._keys:
             value = self._extractor.key(answer)
             if inspect.isawaitable(value):
-                self._under_way[same] = Signal()
+                self._under_way[same] = Latch()
                 try:
                     value = yield value
                 finally:

@@ -1,4 +1,7 @@
-"""Stop rules, votes, pruning and abstention, and the plain functions behind them. No I/O."""
+"""Stop rules, votes, pruning and abstention. No I/O.
+
+The four plain functions have the same names as those of the scorio library.
+"""
 
 from asyncstop._exports import publish
 from asyncstop.rules._abstain import Abstain

@@ -23,7 +23,8 @@ class Abstain:
         min_votes: The least number of votes cast, for any answer. No rule stops on fewer.
         min_confidence: The least `Result.confidence` that passes.
         strict: With `undecided`, the default stop rule decides only on a lead that a coin flip
-            seldom reaches: 5-0, 8-1, 10-2 and so on. False accepts its usual 3-0, 4-1 or 5-2.
+            seldom reaches: 5-0, 8-1, 10-2 and so on. A budget below five must be unanimous. False
+            accepts its usual 3-0, 4-1 or 5-2.
     """
 
     undecided: bool = True

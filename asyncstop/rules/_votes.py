@@ -90,7 +90,8 @@ class Weighted(Scored):
     """DeepConf's votes: each trace's weight is its `score`.
 
     Attributes:
-        score: ``"lowest"``, ``"mean"``, ``"tail"``, ``"bottom"``, or a function of a ballot.
+        score: The confidence of its ``"lowest"`` window, its ``"mean"``, its last window
+            (``"tail"``) or its lowest tenth of windows (``"bottom"``); or a function of a ballot.
         keep: The share of ballots that count, highest score first, rounded up.
     """
 
