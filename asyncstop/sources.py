@@ -192,6 +192,10 @@ class TraceRequest:
     deadline: float = field(default=math.inf, init=False, repr=False)
     sent_at: float | None = field(default=None, init=False, repr=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The state to pickle, with `stopped_by` as text."""
+        return vars(self) | {"_text": self.stopped_by}
+
     def mark_queued(self) -> None:
         """Tell the run that this request is waiting, and has cost nothing yet."""
         self.queued = True

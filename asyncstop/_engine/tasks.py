@@ -230,7 +230,7 @@ class Driver:
                 if self._jobs.get(name) is job:  # Steps that wait again have a new job by now.
                     del self._jobs[name]
 
-        self._context.run(self._tasks.start_soon, run, name="asyncstop")
+        self._context.run(lambda: self._tasks.start_soon(run, name="asyncstop"))
 
     async def _read(self, job: Job, call: Call, receive: Receive | None = None) -> None:
         error = None

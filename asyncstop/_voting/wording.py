@@ -13,7 +13,9 @@ from dataclasses import replace
 from asyncstop._values import FREE_TEXT_SAMPLES, ignore_hint, is_free_text, key_of
 from asyncstop._voting.deciding import Decider
 from asyncstop._voting.lookahead import Bounds, LookAhead
-from asyncstop._voting.reading import ObjectKey
+from asyncstop._voting.pipeline import Pipeline, Sample
+from asyncstop._voting.reading import Groups, ObjectKey
+from asyncstop._voting.settings import VoteSettings
 from asyncstop.results import Reason, Result
 from asyncstop.rules.counting import Count, Method
 from asyncstop.rules.partial import PartialVote
@@ -116,14 +118,24 @@ class _WordingCount(Count):
 class WordingDecider(Decider):
     """Merges samples, and looks ahead only as far as is safe when later ones may change that."""
 
+    def __init__(self, settings: VoteSettings, groups: Groups, pipeline: Pipeline) -> None:
+        super().__init__(settings, groups, pipeline)
+        self._first_keys: dict[Hashable, ObjectKey] = {}  # By shape.
+        self._may_merge = False  # Whether two different replies have the same shape.
+
+    def receive(self, sample: Sample) -> None:
+        super().receive(sample)
+        if sample.ballot and isinstance(key := sample.ballot.key, ObjectKey):
+            self._may_merge |= self._first_keys.setdefault(key.shape, key) != key
+
     def partial_vote(self) -> PartialVote:
-        return PartialVote(self.count.tally) if self._may_merge() else super().partial_vote()
+        return PartialVote(self.count.tally) if self._may_merge else super().partial_vote()
 
     def bounds(self, vote: PartialVote, launched: int) -> Bounds:
         # Its earlier bounds may not hold now.
         self._look_ahead = LookAhead(self.count, self._settings.abstain)
         bounds, budget = super().bounds(vote, launched), self.count.tally.budget
-        if self._may_merge():
+        if self._may_merge:
             needed = min(max(bounds.needed, FREE_TEXT_SAMPLES), budget)
             # Neither bound is certain, and an error is raised only once the count reaches it.
             return Bounds(min(needed, max(self.first_fault, self.counted + 1)), budget)
@@ -135,12 +147,6 @@ class WordingDecider(Decider):
         count = super()._new_count(least_traces)
         is_method = isinstance(self._settings.vote, Method)
         return count if is_method else _WordingCount(count.tally, count.stop)
-
-    def _may_merge(self) -> bool:
-        """Whether two different replies have the same shape."""
-        keys = {each.ballot.key for each in self.positions if each and each.ballot}
-        shapes = [key.shape for key in keys if isinstance(key, ObjectKey)]
-        return len(shapes) > len(set(shapes))
 
     def _is_wording_settled(self, bounds: Bounds) -> bool:
         """Whether one wording has most of the leader's votes wherever the count might stop.

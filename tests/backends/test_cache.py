@@ -1,5 +1,6 @@
 """The trace cache."""
 
+import pickle
 import random
 import shutil
 import sqlite3
@@ -225,7 +226,7 @@ def test_the_rules_are_described_only_if_a_source_asks():
     source = Scripted(["Answer: 1"])
     run_virtual(Controller(source, stop=Rule()).run())
     assert not described
-    assert "Rule()" in source.requests[0].stopped_by
+    assert "Rule()" in pickle.loads(pickle.dumps(source.requests[0])).stopped_by
 
 
 def test_the_rules_are_described_alike_in_any_process():
