@@ -246,7 +246,7 @@ class OneRequest(Voting):
         if (written := reader.index_in(trace.text)) is None:
             written = reader.index_in(trace.text.strip().partition("\n")[0])
         if written is not None and _LIST_ITEM.match(trace.text):
-            return None  # It may be the mark 1 with a comment, or the start of a numbered list.
+            return None  # It may be the score 1 with a comment, or the start of a numbered list.
         found = reader.distribution(tokens, written)
         # Samples are constrained, so they would hide that the model prefers no label at all.
         outside = 0.0 if written is not None else 1 - found.unknown - sum(found.labels.values())

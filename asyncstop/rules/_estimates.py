@@ -16,10 +16,10 @@ from asyncstop.rules.partial import MAX_PENDING, PartialVote, Position
 from asyncstop.rules.stopping import CONTINUES, MAY_DECIDE, Rule, Stop, Verdicts
 from asyncstop.rules.tally import Ballot, Counts, Tally
 
-_WILD_SHARE = 0.0185
+_OUTLIER_SHARE = 0.0185
 """`Mean` assumes that at least this share of scores lie at the far end of the scale."""
 
-_MOST_FOR_UNSEEN = 30
+_MOST_FOR_OUTLIERS = 30
 """Equal numbers never take more samples than this, however small `within` is beside their size."""
 
 
@@ -105,30 +105,30 @@ class Mean(_Estimate):
 
     def _estimate(self, numbers: _Numbers) -> tuple[float, float, float]:
         votes = len(numbers.values)
-        seen = self._student_reach(numbers.squares, votes, numbers.farthest)
-        reach = max(seen, self._unseen_reach(numbers.to_far_end, votes))
-        return numbers.mean - reach, numbers.mean, numbers.mean + reach
+        seen = self._student_error(numbers.squares, votes, numbers.farthest)
+        error = max(seen, self._outlier_error(numbers.to_far_end, votes))
+        return numbers.mean - error, numbers.mean, numbers.mean + error
 
     def _could_be_known(self, numbers: _Numbers, votes: int) -> bool:
-        return self._student_reach(numbers.squares, votes, 0) <= self.within
+        return self._student_error(numbers.squares, votes, 0) <= self.within
 
     def _might_be_known(self, numbers: _Numbers, votes: int) -> bool:
         # As if new scores had half the variance of those so far, and were a little more central.
         known = max(len(numbers.values), 1) / votes
-        seen = self._student_reach(numbers.squares * (1 + 1 / known) / 2, votes, numbers.farthest)
+        seen = self._student_error(numbers.squares * (1 + 1 / known) / 2, votes, numbers.farthest)
         to_far_end = numbers.to_far_end - 2 * self.within * (1 - known)
-        return max(seen, self._unseen_reach(to_far_end, votes)) <= self.within
+        return max(seen, self._outlier_error(to_far_end, votes)) <= self.within
 
-    def _student_reach(self, squares: float, votes: int, farthest: float) -> float:
+    def _student_error(self, squares: float, votes: int, farthest: float) -> float:
         """Half the interval, with one more score beyond those seen, as scores are often skewed."""
         extra = max(3 * self.within, 1.5 * farthest)
         return student_quantile(self.confidence, votes) * math.sqrt(squares + extra**2) / votes
 
-    def _unseen_reach(self, to_far_end: float, votes: int) -> float:
+    def _outlier_error(self, to_far_end: float, votes: int) -> float:
         """Half the interval that rare outliers alone would give."""
         z = NormalDist().inv_cdf((1 + self.confidence) / 2)
         ratio = z * to_far_end / self.within
-        samples_needed = math.ceil(min(_WILD_SHARE * ratio * ratio, _MOST_FOR_UNSEEN))
+        samples_needed = math.ceil(min(_OUTLIER_SHARE * ratio * ratio, _MOST_FOR_OUTLIERS))
         return self.within * math.sqrt(samples_needed / votes)
 
 

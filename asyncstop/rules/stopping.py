@@ -126,7 +126,7 @@ class Rule(Stop):
 
         The first `dissent` pending traces go to the runner-up, and later ones to the leader.
         """
-        blind = vote.counted + max(4, vote.counted // 2)  # How far to go if counts do not tell.
+        guess = vote.counted + max(4, vote.counted // 2)  # Used where the counts do not tell.
         for here in vote.ahead():
             if not here.lead + here.pending:
                 continue
@@ -135,7 +135,7 @@ class Rule(Stop):
             if margin > vote.budget - here.read or here.pending >= MAX_PENDING:
                 return here.read
             verdicts = self.possible(here.counts(here.pending - against, against), here)
-            is_likely = here.read >= blind if CONTINUE in verdicts else margin >= 0
+            is_likely = here.read >= guess if CONTINUE in verdicts else margin >= 0
             if verdicts != CONTINUES and is_likely:
                 return here.read
             # While no two answers agree, the pending ones may not either.
