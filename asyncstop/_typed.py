@@ -106,7 +106,7 @@ class VotingMethods(ABC):
         return typed_vote(self.chat, prompt, output, sampling=sampling, **options)
 
     def stats(self) -> Stats:
-        """What this backend's votes have cost and changed so far. It prints as a short table.
+        """What this backend's votes have cost, and how many answers they changed. It is printable.
 
         A vote over several backends counts, with its whole bill, for each of them.
         """

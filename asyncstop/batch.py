@@ -102,7 +102,7 @@ class Batch(anyio.AsyncContextManagerMixin, Generic[T]):
         return self._load.spent
 
     def stats(self) -> Stats:
-        """This batch's costs and changed answers so far, compared with one plain call a vote."""
+        """How this batch's costs and answers so far compare with one plain call per vote."""
         return self._load.stats.total
 
     @asynccontextmanager

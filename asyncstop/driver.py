@@ -115,7 +115,7 @@ class Run(anyio.AsyncContextManagerMixin, Generic[AnswerT]):
         yield snapshot
 
     def stats(self) -> Stats:
-        """This run's costs and changed answer, against one plain call. All 0 until it ends."""
+        """How this run's cost and answer compare with one plain call. All 0 until it ends."""
         return self._driver.stats
 
     async def run(self) -> Result[AnswerT]:

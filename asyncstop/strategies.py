@@ -153,7 +153,7 @@ class TurnRules(Rules, frozen=True, kw_only=True):
     """`Rules`, and what counts as the answer in one turn of a chat.
 
     Attributes:
-        extract: How a reply in words is read: ``final``, ``number``, ``math``, ``text`` or
+        extract: How a text reply is read: ``final``, ``number``, ``math``, ``text`` or
             ``json``. By default only a marked answer is, such as ``Answer: 42``.
         bare: Also vote on a short reply that marks no answer, such as a label. An extractor
             that is named does so already.
@@ -197,7 +197,8 @@ class Strategy(Rules, frozen=True, kw_only=True):
             ``bool``, ``str``, labels such as ``billing,account``, a scale such as ``1..5``, or
             ``module:Class``.
         reason: With `output`, let the model reason before it answers.
-        instruction: Follows the question, in place of our request to reason and mark the answer.
+        instruction: Text after the question. It replaces the default request to reason and
+            mark the answer.
         preamble: Messages before the question, such as a system prompt and worked examples.
         sampling: Settings for the model. By default a vote is at a server's own temperature, or
             at 0.7 on any other model, and one sample is at 0 if the model takes a temperature.

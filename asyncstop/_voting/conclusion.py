@@ -66,7 +66,7 @@ def _objection(result: Result, settings: VoteSettings) -> str | None:
     if settings.abstain is None:
         return None
     if result.reason is Reason.HOPELESS:
-        return "no outcome of the remaining traces could pass"
+        return "the run would abstain whatever the remaining traces said"
     if result.winner is None:
         return "there is no answer"
     return settings.abstain.objection(result, has_rule=settings.stop is not None)

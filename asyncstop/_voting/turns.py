@@ -58,7 +58,7 @@ class Comparison:
         if is_described and self._undeclared:
             known = [f"{t}.{name}" if t else name for t, s in schemas.items() for name in s.names]
             raise ValueError(
-                f"{self._undeclared[0]!r} is no field of this turn's tools or output: "
+                f"{self._undeclared[0]!r} is not a field of this turn's tools or output: "
                 f"{_listed(known)}"
             )
 
@@ -67,7 +67,7 @@ class Comparison:
         return ObjectKey.of((self._comparers[OUTPUT], answer))
 
     def of_calls(self, calls: Sequence[ToolCall]) -> ObjectKey | None:
-        """The key of a reply's calls; None if the arguments of one are wrapped, or a schema."""
+        """The key of a reply's calls; None if any has nested its arguments or copied its schema."""
         objects = [(self._comparer(call.name), call.arguments) for call in calls]
         if any(comparer.schema.misplaced_fields(arguments) for comparer, arguments in objects):
             return None
@@ -80,7 +80,7 @@ class Comparison:
         seen = {n for key in keys for each, value in key.objects for n in each.names_in(value)}
         if unknown := [name for name in self._undeclared if name not in seen]:
             raise ValueError(
-                f"{unknown[0]!r} is no field of any reply: {_listed(sorted(seen))}. If it is "
+                f"{unknown[0]!r} is not a field of any reply: {_listed(sorted(seen))}. If it is "
                 "optional, or another tool's, give the definitions in tools= or structured="
             )
 

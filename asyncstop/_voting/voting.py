@@ -185,6 +185,7 @@ class Voting:
         return self._is_recording
 
     def _save(self, samples: list[Sample]) -> Steps:
+        """Group all the samples' answers and pass them to the `Recorder`, unless none voted."""
         assert self.settings.record is not None
         # Separate groups, so that comparing the later answers cannot affect the vote.
         groups, traces = Groups(self._extractor, self._reader.values), []

@@ -77,13 +77,13 @@ def _rule(name: str, meaning: str) -> dict[str, Any]:
 
 ENDPOINT: Flags = {
     "base_url": flag("URL", "An OpenAI-compatible server. Without this, the embedded model runs."),
-    "model": flag("NAME", "The server's model, or a Hub name or folder."),
+    "model": flag("NAME", "The server's model name, or the embedded model's Hub name or folder."),
     "api_key_env": flag(
         "VARIABLE",
         "The environment variable that holds the server's key. By default OPENAI_API_KEY is sent "
         "to OpenAI and to the server in OPENAI_BASE_URL only.",
     ),
-    "api": "The server's format (default chat).",
+    "api": "The server's API (default chat).",
     "revision": "The embedded model's branch, tag or commit.",
     "device": "The embedded model's device, such as cpu or cuda.",
     "mock": "Use a mock model that makes answers up, for a dry run.",
@@ -95,33 +95,34 @@ _RULES: Flags = {
 _SAMPLING: Flags = {
     "temperature": flag(
         None,
-        "Default: for a vote, a server's own, or 0.7 on the embedded model; 0 for one sample.",
+        "Sampling temperature. A vote defaults to the server's, or to 0.7 on the embedded model. "
+        "A single sample defaults to 0.",
         type=float,
     ),
     "top_p": flag(None, "Nucleus sampling.", type=float),
     "max_tokens": flag(None, "The most tokens in a trace.", type=int),
 }
 STRATEGY: Flags = {
-    "strategy": flag(None, "Default: vote.", type=click.Choice(list(STRATEGIES))),
+    "strategy": flag(None, "How to answer (default vote).", type=click.Choice(list(STRATEGIES))),
     "extract": _rule("extract", "How answers are read (default final)"),
     "output": flag(
         "TYPE",
         "The answer's type: int, float, bool, str, labels such as billing,account, a scale such as "
         "1..5, or module:Class.",
     ),
-    "reason": "With --output, reason first.",
-    "instruction": "Follows the question, in place of the default instruction.",
+    "reason": "With --output, let the model reason before it answers.",
+    "instruction": "Text to put after the question, in place of the default instruction.",
     **_RULES,
-    "threshold": "CoSQ: the least score that passes the gate, 0 to 1 (default 0.8; critical 0.7, "
+    "threshold": "CoSQ: the minimum score for answering, 0 to 1 (default 0.8; critical 0.7, "
     "adaptive 0.6, binary 1).",
-    "aggregator": "CoSQ: how scores combine (default minimum; critical mean).",
-    "evidence": "CoSQ: the score from which the answer is shown a claim.",
-    "on_empty": "CoSQ: what to do if no need is listed (default abstain).",
-    "critical_mean": "Adaptive CoSQ: the least mean critical score.",
-    "critical_minimum": "Adaptive CoSQ: the least critical score.",
-    "max_needs": "CoSQ: the most needs to probe (default 20).",
-    "gate_only": "CoSQ: on a pass, answer without the claims.",
-    "run_everything": "CoSQ: finish every probe, to keep all scores.",
+    "aggregator": "CoSQ: how scores combine (default minimum; critical, adaptive, binary: mean).",
+    "evidence": "CoSQ: the minimum score for a claim to be put in the final prompt.",
+    "on_empty": "CoSQ: what to do if the model lists no facts that it needs (default abstain).",
+    "critical_mean": "Adaptive CoSQ: the minimum mean score of the critical facts.",
+    "critical_minimum": "Adaptive CoSQ: the minimum score of each critical fact.",
+    "max_needs": "CoSQ: the maximum number of facts to score (default 20).",
+    "gate_only": "CoSQ: use the scores only to abstain, and answer without the claims.",
+    "run_everything": "CoSQ: score every fact, even once the outcome is certain.",
     "plain_replies": "CoSQ: the model writes no reasoning, so a stream may be closed early.",
     **_SAMPLING,
 }
@@ -143,9 +144,9 @@ strategy_options = flag_group(
 )
 sample_options = stacked(
     click.option(
-        "--extract", metavar="NAME", help="How samples' answers are read. Default: as run does."
+        "--extract", metavar="NAME", help="How answers are read. Default: as for asyncstop run."
     ),
-    click.option("--questions", metavar="FILE", help="A data set with their gold answers, by id."),
+    click.option("--questions", metavar="FILE", help="A data set of gold answers, matched by id."),
 )
 
 

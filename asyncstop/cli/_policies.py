@@ -40,7 +40,11 @@ _CANDIDATES = [
     "Repeat it for each. The rule flags apply to all. Default: each schedule.",
 )
 @rules_options
-@click.option("--sweep", metavar="NAME=A,B,...", help="Such as stop.threshold=0.8,0.9,0.99.")
+@click.option(
+    "--sweep",
+    metavar="NAME=A,B,...",
+    help="Try each value of an option, as in stop.threshold=0.8,0.9,0.99.",
+)
 @click.option(
     "--max-loss",
     type=click.FloatRange(0, 100),
@@ -50,8 +54,12 @@ _CANDIDATES = [
 @click.option("--against", metavar="POLICY", help="The baseline, in place of the full vote.")
 @sample_options
 @click.option("--repeats", default=5, show_default=True, help="Runs for each question.")
-@click.option("--seed", default=0, show_default=True, help="Chooses the traces of each run.")
-@click.option("--baselines/--no-baselines", default=True, help="Add fixed votes and other rules.")
+@click.option("--seed", default=0, show_default=True, help="Seed for shuffling the traces.")
+@click.option(
+    "--baselines/--no-baselines",
+    default=True,
+    help="Also compare fixed-size votes and other stop rules.",
+)
 @click.option("--plot", type=click.Path(path_type=Path), help="Save a plot: .svg, .png or .pdf.")
 @click.option("--json", "as_json", is_flag=True, help="Print the rows as JSON.")
 def replay(
@@ -154,7 +162,7 @@ def _advice(
     "--max-latency",
     type=float,
     metavar="RATIO",
-    help="The most time to take, relative to the whole budget at once, such as 0.8.",
+    help="The latency limit, relative to launching the whole budget at once, such as 0.8.",
 )
 @click.option(
     "--max-traces", type=int, help="The whole budget. Default: 40, or fewer if fewer were recorded."
@@ -190,9 +198,16 @@ def tune(samples: Sequence[Path], out: Path | None, as_json: bool, **options: An
 @click.command()
 @click.argument("path", type=click.Path(exists=True, path_type=Path))
 @click.option("--alpha", type=float, required=True, help="The highest error rate, such as 0.1.")
-@click.option("--delta", default=0.1, show_default=True, help="The chance of exceeding ALPHA.")
 @click.option(
-    "--score", type=click.Choice(get_args(ScoreName)), help="Default: the one that suits the run."
+    "--delta",
+    default=0.1,
+    show_default=True,
+    help="The allowed chance that the error rate exceeds ALPHA.",
+)
+@click.option(
+    "--score",
+    type=click.Choice(get_args(ScoreName)),
+    help="The score to set a threshold on. Default: inferred from the run's flags.",
 )
 @click.option("--condition", metavar="NAME", help="Which condition, if the run has several.")
 @click.option("--out", metavar="FILE", help="Default: calibration.json in PATH, or beside it.")
@@ -201,7 +216,7 @@ def tune(samples: Sequence[Path], out: Path | None, as_json: bool, **options: An
 @policy_file
 @strategy_options
 def calibrate(path: Path, out: str | Path | None, strategy: Strategy, **options: Any) -> None:
-    """Find the threshold that answers most while keeping errors within ALPHA.
+    """Find the lowest abstention threshold that keeps the error rate within ALPHA.
 
     PATH is a finished run on questions with gold answers, or samples that replay can read. For
     samples, the policy flags say how they were made and how to vote on them. Give the file that

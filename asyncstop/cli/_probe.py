@@ -19,7 +19,7 @@ from asyncstop.cli._text import show
 @click.option("--temperature", type=float, help="Default: the server's own.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def probe(temperature: float | None, as_json: bool, **server: Any) -> None:
-    """Find out in seconds what a server gives, for a few hundred tokens."""
+    """Find out in seconds what a server supports. It costs a few hundred tokens."""
     llm = backends.OpenAICompatible(**server, retries=1, first_token_timeout=60, idle_timeout=30)
     report = asyncio.run(backends.probe(llm, temperature=temperature))
     if as_json:

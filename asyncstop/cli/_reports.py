@@ -23,15 +23,17 @@ _formats = stacked(
     click.option("--latex", "form", flag_value="latex", help="Print the tables as LaTeX."),
 )
 _prices = click.option(
-    "--prices", type=(float, float), metavar="IN OUT", help="Per million tokens."
+    "--prices", type=(float, float), metavar="IN OUT", help="Prices per million tokens."
 )
-_baseline = click.option("--baseline", metavar="NAME", help="Compare the others with this one.")
+_baseline = click.option(
+    "--baseline", metavar="NAME", help="The condition to compare the others with."
+)
 _comparing = stacked(
     _baseline,
     click.option(
-        "--pair", "pairs", nargs=2, multiple=True, help="Compare the first with the second."
+        "--pair", "pairs", nargs=2, multiple=True, metavar="A B", help="Compare condition A with B."
     ),
-    click.option("--all-pairs", is_flag=True, help="Compare every two conditions."),
+    click.option("--all-pairs", is_flag=True, help="Compare every pair of conditions."),
 )
 
 
@@ -82,7 +84,7 @@ def table(
 @_prices
 @_comparing
 @click.option("--question", metavar="ID", help="The question whose traces are drawn.")
-@click.option("--condition", metavar="NAME", help="The condition that they are taken from.")
+@click.option("--condition", metavar="NAME", help="The condition whose traces are drawn.")
 def report(folders: tuple[str, ...], pairs: _Pairs, all_pairs: bool, **options: Any) -> None:
     """Write Markdown, an HTML page, figures, JSON and CSV."""
     page = experiments.report(*folders, pairs=_read_pairs(pairs, all_pairs), **options)

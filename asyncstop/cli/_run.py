@@ -46,12 +46,16 @@ _LAYOUT: Flags = {
     "gold": flag("COLUMN", "The column of right answers."),
     "options": flag("COLUMN,...", "Columns of choices; or none.", callback=_names),
     "id": flag("COLUMN", "The column of ids."),
-    "columns": flag("NAME,...", "For a table with no header.", callback=_names),
+    "columns": flag("NAME,...", "Column names, for a table with no header row.", callback=_names),
     "split": flag("NAME", "A data set's split, or a workbook's sheet."),
 }
 _PACE: Flags = {
     "concurrency": "The most streams open at once, over all questions (default 32).",
-    "questions": flag(None, "Default: enough to fill the streams.", spelling="--questions-at-once"),
+    "questions": flag(
+        None,
+        "Questions in progress at once. Default: enough to reach --concurrency.",
+        spelling="--questions-at-once",
+    ),
     "requests_per_minute": "A rate limit.",
     "tokens_per_minute": "A rate limit, prompts included.",
     "max_spend": "Stop after spending this much; needs --prices.",
@@ -79,9 +83,13 @@ _CONFIG: Flags = {
 @click.command()
 @click.argument("file")
 @click.option("--out", required=True, metavar="DIR", help="The run's folder.")
-@click.option("--config", metavar="TOML", help="Several conditions. Flags override it in each.")
+@click.option(
+    "--config", metavar="TOML", help="A file of conditions to compare. Flags override it in each."
+)
 @click.option("--name", help="What to call the condition. Default: its strategy.")
-@click.option("--preview", is_flag=True, help="Show the first prompt and gold, and stop.")
+@click.option(
+    "--preview", is_flag=True, help="Show the first prompt and its gold answer, and send nothing."
+)
 @flag_group("layout", Layout, _LAYOUT)
 @flag_group("endpoint", Endpoint, _options.ENDPOINT)
 @flag_group("pace", Pace, _PACE, Pace)
@@ -89,10 +97,14 @@ _CONFIG: Flags = {
 @flag_group("strategy", Strategy, _STRATEGY, _options.strategy_fields)
 @_options.calibration_option
 @flag_group("changes", Config, _CONFIG)
-@click.option("--cache", metavar="FILE", help="Share this cache (default DIR/cache.sqlite).")
-@click.option("--no-cache", is_flag=True, help="Keep no trace for later use.")
+@click.option(
+    "--cache",
+    metavar="FILE",
+    help="The trace cache, which runs may share (default DIR/cache.sqlite).",
+)
+@click.option("--no-cache", is_flag=True, help="Do not cache traces.")
 @click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT or auto.")
-@click.option("--ray-workers", type=int, help="Default: one for each of the cluster's CPUs.")
+@click.option("--ray-workers", type=int, help="Ray worker processes. Default: one for each CPU.")
 def run(
     file: str,
     out: str,

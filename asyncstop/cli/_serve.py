@@ -41,7 +41,7 @@ def _prices(
 
 
 @click.command()
-@click.option("--port", default=8100, show_default=True, help="0 takes a free one.")
+@click.option("--port", default=8100, show_default=True, help="The port; 0 picks a free one.")
 @_option("host", str, "Any address but loopback needs a key.")
 @click.option(
     "--config",
@@ -51,7 +51,11 @@ def _prices(
 @endpoint_options
 @policy_file
 @rules_options
-@click.option("--extract", metavar="NAME[:ARGS]", help="Read answers as final, number, math, ...")
+@click.option(
+    "--extract",
+    metavar="NAME[:ARGS]",
+    help="How answers are read: final, number, math, text or json.",
+)
 @click.option("--bare", is_flag=True, help="Also vote on short replies that mark no answer.")
 @click.option(
     "--ignore",
@@ -72,19 +76,21 @@ def _prices(
     multiple=True,
     help="A request field to send upstream as it is. Other unknown fields get a 400.",
 )
-@click.option("--record", metavar="FILE", help="Record a share of the votes in full, for tune.")
-@click.option("--record-share", type=float, help="That share. Default: 0.01.")
-@click.option("--record-prompts", is_flag=True, help="Keep their prompts and replies too.")
+@click.option(
+    "--record", metavar="FILE", help="Run some votes to their full budget, and save them for tune."
+)
+@click.option("--record-share", type=float, help="The share of votes to record. Default: 0.01.")
+@click.option("--record-prompts", is_flag=True, help="Also record prompts and replies.")
 @_option("max_requests", int, "The most requests in progress; one more gets a 429.")
 @_option("max_streams", int, "The most upstream streams open at once, over all requests.")
-@click.option("--requests-per-minute", type=float, help="The most requests to send upstream.")
-@click.option("--tokens-per-minute", type=float, help="The most prompt and output tokens.")
+@click.option("--requests-per-minute", type=float, help="Upstream rate limit.")
+@click.option("--tokens-per-minute", type=float, help="Upstream rate limit, prompts included.")
 @click.option("--max-spend", type=float, help="Refuse requests once this much is spent.")
 @click.option(
     "--prices",
     metavar="PROMPT,OUTPUT",
     callback=_prices,
-    help="Per million tokens. Two more prices may follow, for cache reads and writes.",
+    help="Prices per million tokens. Two more prices may follow, for cache reads and writes.",
 )
 @_option("max_body", int, "The most bytes in a request.")
 @_option("max_memory", int, "The most bytes for all requests' bodies. Default: 512 MiB.")

@@ -34,11 +34,11 @@ class CoSQ(Run):
         model: Called as ``model(messages, **sampling)``, like ``llm.chat``.
         question: The question, with no instruction on how to answer.
         options: The texts of 2 to 26 choices. The answer is then a capital letter.
-        threshold: The least score that passes, from 0 to 1. It decides whether an answer is
-            given, and never which. Each form has its own default, as for the next two.
+        threshold: The least score that passes, from 0 to 1. It affects only whether the run
+            answers, not the answer. Its default depends on the form, as do the next two.
         aggregator: ``"minimum"``, ``"mean"``, ``"product"`` or ``"geometric"`` (mean).
-        evidence: The answer is shown the claims that score at least this, or at least the gate's
-            score if that is lower.
+        evidence: The minimum score for a claim to be put in the final prompt. If the gate's
+            score is lower, that is the minimum.
         on_empty: With ``"answer"``, a list with nothing to probe scores 1 instead of 0.
         critical_mean: For `AdaptiveCoSQ`, the least mean of the critical needs' scores.
         critical_minimum: Likewise, the least score of any critical need.
@@ -220,7 +220,7 @@ class CriticalCoSQ(CoSQ):
 
 @final
 class AdaptiveCoSQ(CoSQ):
-    """Has each probe give its need's role, and checks the answer against the accepted claims.
+    """Asks whether each need is critical, and checks the answer against the accepted claims.
 
     By default the mean score must reach 0.6. Whatever the threshold, some need must be critical,
     and the critical scores must have a mean of 0.65 and a minimum of 0.4. `evidence` is 0.4. See

@@ -68,7 +68,8 @@ class Policy:
         abstain: When to withhold the answer. True means ``Abstain()``.
         extract: Maps a finished trace's text to an answer, or None. The default reads a marked
             answer; under `PerField` it reads JSON, and under `Mean` and `Median` a number.
-        key: Maps an answer to what is counted; None loses the vote. Equal answers share one call.
+        key: Maps an answer to what is counted; None loses the vote. It is called once for each
+            distinct answer.
         equal: Says whether a key belongs with the first of a group: ``equal(first, key)``. Keys
             are taken in launch order, and join the group with the most votes that matches. Without
             `key` and `equal`, the extractor's own are used. All three may be async, and run on the
@@ -103,7 +104,10 @@ class Policy:
         None, "The most streams open at once", plain=int, scope="run", changes_answer=False
     )
     schedule: Schedule = _option(
-        "auto", "How far to launch ahead (default auto)", plain=Schedule, changes_answer=False
+        "auto",
+        "How many traces to launch early, trading tokens for time (default auto)",
+        plain=Schedule,
+        changes_answer=False,
     )
     order: Order = _option("launch", "The order in which votes are counted", plain=Order)
     seed: int | None = _option(None, scope="run", changes_answer=False)

@@ -52,7 +52,7 @@ class DiminishingReturns(Stop):
     It requires a lead of 3 at first, and less as the vote goes on, since two answers that stay
     close are about equally likely to be right. A clear lead, such as 3-0, 4-1 or 5-2, is a
     decision. A narrow one, such as 9-7, ends the vote undecided with the reason ``futile``, and
-    so do 20 traces of which no two agree. A `max_traces` above 40 makes it more careful: a
+    so do 20 traces of which no two agree. A `max_traces` above 40 requires larger leads: a
     unanimous vote takes 5 traces at 100, and 11 at 512. So does `Abstain.strict`.
     """
 

@@ -57,7 +57,7 @@ async def test_the_pool_survives_another_condition(tmp_path):
     await run(numbered(2), tmp_path, MOCK)
     await run(numbered(3), tmp_path, replace(MOCK, conditions={"b": vote, "a": vote}, record=True))
     assert sorted(line["id"] for line in lines(tmp_path / "pool.jsonl")) == ["q0", "q1", "q2"]
-    with pytest.raises(ValueError, match="this one records 'a'"):
+    with pytest.raises(ValueError, match="already records 'a'"):
         await run(numbered(3), tmp_path, replace(MOCK, conditions={"b": vote}, record=True))
 
 

@@ -144,7 +144,7 @@ async def test_a_long_prompt_buys_no_more_than_six_in_one_request():
         source = llm.chat("word " * 20_000, tools=tools, max_tokens=20)
         result = await Turn(source, tools=True, always=True).run()
     assert (len(result.traces), len(server.requests)) == (6, 1)
-    with pytest.raises(ValueError, match=r"'search.qeury' is no field.*'search.query'"):
+    with pytest.raises(ValueError, match=r"'search.qeury' is not a field.*'search.query'"):
         Turn(source, tools=True, ignore=["search.qeury"])
 
 
@@ -204,7 +204,7 @@ def test_names_are_checked_against_nested_schemas():
 )
 def test_with_no_definitions_the_replies_show_a_wrong_name(reply, options):
     """It never silently does nothing."""
-    with pytest.raises(ValueError, match=r"'qeury' is no field of any reply.*'query'"):
+    with pytest.raises(ValueError, match=r"'qeury' is not a field of any reply.*'query'"):
         turn(reply, ignore=["qeury"], **options)
     with pytest.raises(ValueError, match="no fields to compare"):
         turn("Answer: 1", tools=False, ignore=["query"])

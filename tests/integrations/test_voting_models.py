@@ -182,7 +182,7 @@ async def test_free_text_arguments_stay_cheap(serve, options):
 async def test_a_name_that_matches_no_field_is_an_error(serve, turn, known):
     """Before anything is sent, and with the names that would do."""
     server, app = await serve("Hello!")
-    with pytest.raises(ValueError, match=f"'weather.town' is no field.*{known}"):
+    with pytest.raises(ValueError, match=f"'weather.town' is not a field.*{known}"):
         await app.run(ignore=["weather.town"], **turn)
     assert not server.requests
     assert (await app.run(ignore=["weather.town"])).output == "Hello!"

@@ -77,7 +77,7 @@ def open_samples(path: Path) -> list[SampleFile]:
 def _recorded_run(folder: Path) -> SampleFile:
     manifest, pool = store.read_manifest(folder), folder / store.POOL
     if not pool.is_file():
-        raise ValueError(f"{folder} kept no traces to play: make the run with --record")
+        raise ValueError(f"{folder} has no recorded traces: make the run with --record")
 
     def questions() -> Iterator[PoolQuestion]:
         seen, replies = set(), cache(partial(_replies, folder))

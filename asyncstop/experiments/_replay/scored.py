@@ -141,7 +141,7 @@ class Samples:
         self.longest = max((size for _, size in self.sizes), default=0)
         self.budget = min(DEFAULT_BUDGET, self.longest)
         if not self.longest:
-            raise ValueError("there are no traces to play")
+            raise ValueError("there are no traces to replay")
 
     def budget_for(self, max_traces: int | None) -> int:
         """`max_traces` if enough traces were recorded for it, and by default `budget`."""

@@ -68,18 +68,18 @@ def resampled_totals(sums: Array) -> Array:
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    """How one policy did over all runs. What needs gold answers is None if there are none.
+    """How one policy did over all runs. Without gold answers, figures that need them are None.
 
-    `lost` and `saved` are paired: both sides vote on the same traces. The other side is the plain
-    vote of the whole budget, unless the replay was made `against` another policy.
+    `lost` and `saved` compare it with a baseline that votes on the same traces. The baseline is a
+    plain vote of the whole budget, unless the replay was made `against` another policy.
 
     Attributes:
-        accuracy: The share of runs with the gold answer. An abstention is not one.
+        accuracy: The share of runs with the gold answer. An abstention counts as incorrect.
         tokens: Tokens generated, relative to the whole budget.
         latency: Time taken, relative to launching the whole budget at once and waiting for it.
         differ: How many runs gave another answer than the same rules read one trace at a time.
-        lost: The other side's accuracy minus this one's, in points.
-        saved: The other side's output tokens in a run minus this one's.
+        lost: The baseline's accuracy minus this one's, in points.
+        saved: The baseline's output tokens in a run minus this one's.
         output_tokens: In one run, on average.
         prompt_tokens: Likewise, with a request for each trace; 0 if they were not recorded.
         abstained: How many runs withheld their answer.
@@ -156,7 +156,7 @@ class Replay(list[Comparison]):
             ("Accuracy", "accuracy", ".1%", scored),
             ("Lost", "lost", ".2f", scored),
             ("Tokens", "tokens", ".1%", True),
-            ("A run", "output_tokens", ",.0f", True),
+            ("Output", "output_tokens", ",.0f", True),
             ("Prompts", "prompt_tokens", ",.0f", any(row.prompt_tokens for row in self)),
             ("Saved", "saved", ",.0f", self.against is not None),
             ("Latency", "latency", ".2f", True),
@@ -173,7 +173,7 @@ class Replay(list[Comparison]):
         key = [
             f"Lost: points of accuracy below {other} on the same traces." * scored,
             f"Tokens and latency: relative to all {self.budget} at once, on a server with spare "
-            "capacity. A run: its output tokens.",
+            "capacity. Output: mean output tokens per run.",
             "Differ: answers unlike those of the same rules read one trace at a time.",
             "The baselines 'one at a time' and 'as they finish' stop by Adaptive-Consistency."
             * any(row.policy == "one at a time" for row in self),

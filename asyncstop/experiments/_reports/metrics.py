@@ -222,9 +222,9 @@ def _cost_table(metrics: Sequence[Metrics]) -> Table:
         "Prompt tokens": lambda m: shown(m.prompt_tokens, ",.0f"),
         "Median s": lambda m: shown(m.seconds_median, ".2f"),
         "95th pct. s": lambda m: shown(m.seconds_p95, ".2f"),
-        "Fresh, in all": lambda m: f"{m.fresh_tokens:,}",
-        "Cached, in all": lambda m: f"{m.cached_tokens:,}",
-        "Price of 1,000": lambda m: shown(m.cost_per_question, ",.4f", 1000),
+        "Total generated": lambda m: f"{m.fresh_tokens:,}",
+        "Total cached": lambda m: f"{m.cached_tokens:,}",
+        "Cost per 1,000": lambda m: shown(m.cost_per_question, ",.4f", 1000),
     }
     measured = {
         name: cell

@@ -61,7 +61,7 @@ def report(
         baseline: As for `analyze`; likewise `pairs`.
         question: The id of the question whose traces are drawn. By default, the one with most
             to show.
-        condition: The condition that they are taken from.
+        condition: The condition whose traces are drawn.
         extract: For samples that are not a run, as for `replay`; likewise `questions`.
 
     Raises:

@@ -54,7 +54,9 @@ def resolve(
     """
     pool = (earlier and earlier.pool) or config.recorded
     if config.record and pool not in config.conditions:
-        raise ValueError(f"a folder records one condition, and this one records {pool!r}")
+        raise ValueError(
+            f"a run folder can record only one condition, and already records {pool!r}"
+        )
     golds = [gold for question in data for gold in question.gold]
     defaults, conditions = {}, {}
     for name, strategy in config.conditions.items():
