@@ -38,7 +38,7 @@ from asyncstop.testing import LoopbackServer, Reply
 from benchmarks.gateway import cpu_seconds, post
 from benchmarks.gateway import gateway as serve
 
-TRACES, ROUNDS, PROMPTS = 5, 5, 20
+TRACES, ROUNDS, PROMPTS = 5, 9, 10
 VOTE = {"stop": "none", "max_traces": TRACES, "schedule": "eager"}
 PARAMETERS = {"type": "object", "properties": {f"field{n}": {"type": "string"} for n in range(8)}}
 
@@ -107,7 +107,7 @@ CASES = {
 
 def reply_to(received):
     """With ``loop``, one request in five repeats itself, for that many tokens of 80 characters."""
-    kind, size = received.messages[-1]["content"].split()
+    kind, size = received.messages[-1]["content"].split()[:2]
     if kind == "rows":
         return json.dumps({"rows": [{"item": f"i{n}", "price": n} for n in range(int(size))]})
     if kind == "label":

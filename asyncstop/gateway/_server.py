@@ -199,6 +199,7 @@ class Gateway:
             return await writer.fail(told)
         finally:
             self._metrics.count_request(request, status)
+            del request[_WRITER]  # Or the two would wait for the garbage collector.
 
     async def _post(self, answer: _Answer, request: web.Request) -> web.StreamResponse:
         """Read a request's body and `answer` it, unless a shutdown ends it first."""
