@@ -71,14 +71,15 @@ def confidence(mixed):
 def policies(lines):
     """Each policy beside a plain vote of all of a question's traces."""
     every = {"stop": None, "schedule": "frugal"}
+    tracked = every | {"prune": DeepConf.track(window=8)}
     short = {"warmup": 4, "window": 8}
     compared = {
         "One sample": every | {"max_traces": 1},
         "Plain vote": every,
-        "Vote weighted by the lowest window": every
-        | {"vote": Weighted("lowest"), "prune": DeepConf.track(window=8)},
+        "Vote weighted by the lowest window": tracked | {"vote": Weighted("lowest")},
+        "Vote weighted by mean confidence": tracked | {"vote": Weighted("mean")},
+        "The same, of the top half only": tracked | {"vote": Weighted("mean", keep=0.5)},
         "DeepConf()": every | {"prune": DeepConf()},
-        "DeepConf(warmup=4)": every | {"prune": DeepConf(warmup=4)},
         "DeepConf(warmup=4, keep=0.5)": every | {"prune": DeepConf(warmup=4, keep=0.5)},
         "DeepConf.high(warmup=4, window=8)": every | {"prune": DeepConf.high(**short)},
         "DeepConf.low(warmup=4, window=8)": every | {"prune": DeepConf.low(**short)},
@@ -126,8 +127,8 @@ def abstention(lines):
         "Vote that answers only if unanimous": lambda line: (
             vote(line)[0] if vote(line)[1] == 1 else None
         ),
-        **{f"CoSQ, minimum {t}": cosq(t) for t in (0, 0.5, 0.8, 0.9)},
-        **{f"CoSQ, mean {t}": cosq(t, mean_score) for t in (0.8, 0.9)},
+        **{f"CoSQ, minimum {t}": cosq(t) for t in (0, 0.8, 0.9)},
+        "CoSQ, mean 0.9": cosq(0.9, mean_score),
         "CoSQ, minimum 0.8, gate_only": cosq(0.8, answer="plain"),
     }
 
