@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 
 from asyncstop._engine import LiveTrace, Steps
 from asyncstop._engine.waiting import FirstTrue, Latch
-from asyncstop._values import Comparer, freeze, is_answer, key_of
+from asyncstop._values import Comparer, freeze, is_answer, key_of, members
 from asyncstop.answers import Extractor, Group
 
 _SHORTEST_PHRASE = 16
@@ -56,23 +56,46 @@ class ObjectKey(Exact):
 
     @cached_property
     def texts(self) -> dict[str, tuple[str, ...]]:
-        """The strings in each field that may be free text. An `exact` field never is."""
+        """The strings in each field, except the `exact` fields."""
         found: defaultdict[str, list[str]] = defaultdict(list)
         for comparer, value in self.objects:
             for each, part in comparer.parts(value):
                 if each.name and not each.is_exact and isinstance(part, str | None):
                     found[each.full_name] += [] if part is None else [part]
+        return {name: tuple(sorted(strings)) for name, strings in found.items()}
+
+    def free_text_among(self, names: Collection[str]) -> list[str]:
+        """Those of these fields that may be left out when this sample is counted.
+
+        A plain vote's answer may itself be a string. So short strings always count, and so do long
+        ones if there would be nothing else to vote on.
+        """
+        if self.in_turn or not names:
+            return list(names)
+        free = [name for name in names if name in self.phrases]
+        return free if self.fields.difference(free) else []
+
+    @cached_property
+    def phrases(self) -> set[str]:
+        """The fields that hold a string which is long enough to be free text in a plain vote."""
+        texts = self.texts.items()
+        return {name for name, each in texts if any(len(t) >= _SHORTEST_PHRASE for t in each)}
+
+    @cached_property
+    def fields(self) -> set[str]:
+        """The names of the fields that hold values, and not just other fields."""
+        parts = (part for comparer, value in self.objects for part in comparer.parts(value))
         return {
-            name: tuple(sorted(strings))
-            for name, strings in found.items()
-            if self.in_turn or any(len(text) >= _SHORTEST_PHRASE for text in strings)
+            each.full_name
+            for each, part in parts
+            if not isinstance(part, list | tuple) and members(part) is None
         }
 
 
 def json_key(comparer: Comparer, answer: Any) -> Hashable:
-    """The key of a plain vote's JSON answer: an `ObjectKey` if it may hold free text."""
+    """The key of a plain vote's JSON answer: an `ObjectKey` if it has text beside other fields."""
     key = ObjectKey.of((comparer, answer), in_turn=False)
-    return key if key.texts else comparer.key(answer)
+    return key if key.texts and len(key.fields) > 1 else comparer.key(answer)
 
 
 def _key(objects: Sequence[tuple[Comparer, Any]], without: Collection[str]) -> Hashable:

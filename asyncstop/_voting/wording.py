@@ -3,12 +3,15 @@
 Samples that agree on everything but their strings have the same *shape*. Within a shape, a string
 field that seldom repeats is left out of the count, so that the vote on the other fields can end.
 Such a vote is never decided, because the samples did differ. A string that repeats is voted on.
+
+In a plain vote, the field may be the answer to a hard question, so one repeat is enough to keep it.
 """
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 from asyncstop._values import FREE_TEXT_SAMPLES, ignore_hint, is_free_text, key_of
 from asyncstop._voting.deciding import Decider
@@ -26,8 +29,11 @@ from asyncstop.rules.tally import Ballot, Tally
 class _Shape:
     """The samples of one shape, and how often each of their strings has occurred."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, in_turn: bool) -> None:
+        self._in_turn = in_turn
         self._samples = 0
+        self._most: Counter[str] = Counter()  # For each field, the count of its commonest strings.
+        self._present: Counter[str] = Counter()
         self._counts: defaultdict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
 
     def add(self, key: ObjectKey) -> None:
@@ -35,10 +41,13 @@ class _Shape:
         for name, strings in key.texts.items():
             if strings:
                 self._counts[name][strings] += 1
+                self._most[name] = max(self._most[name], self._counts[name][strings])
+                self._present[name] += 1
 
     def varying(self) -> list[str]:
         """The fields that are free text, or may yet prove to be."""
-        counts = {name: self._commonest(name) for name in self._counts}
+        counts = {name: self._commonest(name) for name in self._most}
+        counts = {name: n for name, n in counts.items() if self._in_turn or n == 1}
         total = self._samples
         return [name for name, n in counts.items() if n < total and _may_be_free_text(n, total)]
 
@@ -51,8 +60,7 @@ class _Shape:
         return sum(self._counts[name][each] for name, each in key.texts.items() if each)
 
     def _commonest(self, name: str) -> int:
-        counts = self._counts[name]
-        return max(*counts.values(), self._samples - counts.total())
+        return max(self._most[name], self._samples - self._present[name])
 
 
 class _WordingCount(Count):
@@ -65,16 +73,16 @@ class _WordingCount(Count):
         super().__init__(tally, stop)
         self._exact = Tally((), tally.weigh, tally.budget)
         self._lost: list[bool] = []
-        self._shapes: defaultdict[Hashable, _Shape] = defaultdict(_Shape)
+        self._shapes: dict[Hashable, _Shape] = {}
         self._varying: dict[Hashable, list[str]] = {}
 
     def add(self, ballot: Ballot | None, *, lost: bool = False) -> None:
         self._exact.add(ballot, lost=lost)
         self._lost.append(lost)
         if ballot and isinstance(key := ballot.key, ObjectKey):
-            self._shapes[key.shape].add(key)
-            varying = self._shapes[key.shape].varying()
-            if varying != self._varying.get(key.shape, []):
+            shape = self._shapes.setdefault(key.shape, _Shape(in_turn=key.in_turn))
+            shape.add(key)
+            if (varying := shape.varying()) != self._varying.get(key.shape, []):
                 self._varying[key.shape] = varying
                 self.tally = Tally((), self.tally.weigh, self.tally.budget)
         for at in range(len(self.tally.slots), len(self._lost)):
@@ -96,7 +104,7 @@ class _WordingCount(Count):
         winner = voters[0]
         if isinstance(key := winner.key, ObjectKey):
             if differs := any(ballot.key != key for ballot in voters):
-                hint = ignore_hint(self._varying[key.shape])
+                hint = ignore_hint(key.free_text_among(self._varying[key.shape]))
                 result = replace(result, decided=False, detail=hint)
             if differs or key.in_turn:
                 winner = _most_typical(voters, self._shapes[key.shape])
@@ -106,9 +114,10 @@ class _WordingCount(Count):
         return replace(result, answer=winner.answer, tally=tally, agreement=agreement), winner
 
     def _merged(self, ballot: Ballot | None) -> Ballot | None:
-        if ballot and isinstance(key := ballot.key, ObjectKey) and self._varying.get(key.shape):
-            return ballot.recast((key.shape, key.without(self._varying[key.shape])), ballot.answer)
-        return ballot
+        if not (ballot and isinstance(key := ballot.key, ObjectKey)):
+            return ballot
+        names = key.free_text_among(self._varying.get(key.shape, ()))
+        return ballot.recast((key.shape, key.without(names)), ballot.answer) if names else ballot
 
     def _voters(self, group: Hashable) -> list[Ballot]:
         pairs = zip(self._exact.ballots, self.tally.ballots, strict=True)
@@ -125,7 +134,7 @@ class WordingDecider(Decider):
 
     def receive(self, sample: Sample) -> None:
         super().receive(sample)
-        if sample.ballot and isinstance(key := sample.ballot.key, ObjectKey):
+        if sample.ballot and _may_be_merged(key := sample.ballot.key):
             self._may_merge |= self._first_keys.setdefault(key.shape, key) != key
 
     def partial_vote(self) -> PartialVote:
@@ -156,7 +165,7 @@ class WordingDecider(Decider):
         samples = [self.at(position) for position in range(bounds.horizon)]
         ballots = [each.ballot for each in samples if each and each.ballot]
         [(leader, votes)] = Counter(ballot.key for ballot in ballots).most_common(1)
-        if not isinstance(leader, ObjectKey):
+        if not _may_be_merged(leader):
             return True
         if _may_be_free_text(votes, len(samples)):
             return False
@@ -172,6 +181,10 @@ class WordingDecider(Decider):
             if margin <= 0 and read >= bounds.needed:
                 return False
         return True
+
+
+def _may_be_merged(key: Hashable) -> TypeGuard[ObjectKey]:
+    return isinstance(key, ObjectKey) and (key.in_turn or bool(key.phrases))
 
 
 def _may_be_free_text(commonest: int, samples: int) -> bool:

@@ -38,8 +38,9 @@ class JSON(Parser[T]):
     order. Fields are named by dotted path, such as ``"lines.note"``. In place of `ignore` or
     `unordered`, a field's schema may have ``"x-asyncstop": "ignore"`` or ``"unordered"``.
 
-    If a string of 16 or more characters is new in nearly every sample, the vote goes by the other
-    fields. It then ends undecided, and `Result.detail` gives the `ignore` that would settle it.
+    If a string of 16 or more characters is new in every sample, the vote goes by the other fields,
+    if there are any. It then ends undecided, and `Result.detail` gives the `ignore` that would
+    settle it.
 
     Attributes:
         type: What to decode to: a dataclass, ``TypedDict``, msgspec ``Struct``, pydantic model or

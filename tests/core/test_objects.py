@@ -196,6 +196,25 @@ def test_a_short_string_in_json_is_voted_on_however_it_varies():
     assert result.answer == {"answer": "1/7"}
 
 
+def guesses(right, positions):
+    return [right if n in positions else f"Some other writer, no. {n}" for n in range(40)]
+
+
+@pytest.mark.parametrize("right", ["Mark Twain", "Samuel Langhorne Clemens"])
+def test_the_only_field_in_json_is_never_free_text(right):
+    """A hard question may get a different wrong answer each time."""
+    result = vote_on_json([{"book": {"by": name}} for name in guesses(right, range(9, 40, 3))])
+    assert result.answer == {"book": {"by": right}}
+
+
+@pytest.mark.parametrize("right", ["Mark Twain", "Samuel Langhorne Clemens"])
+def test_a_string_in_json_that_repeats_once_is_voted_on(right):
+    """The wrong answers must not be counted as one, and outvote it."""
+    names = guesses(right, range(1, 40, 4))
+    result = vote_on_json([{"by": name, "sure": True} for name in names])
+    assert result.answer["by"] == right
+
+
 def test_a_sentence_in_json_that_repeats_is_decided():
     objects = [{"title": "The Name of the Rose" if n else "Foucault's Pendulum"} for n in range(40)]
     result = vote_on_json(objects)
