@@ -12,7 +12,7 @@ ASSUMED_RATE = 100.0
 """The tokens a second that a silent model is assumed to write, until its speed is known."""
 
 _SILENCE = 1.0
-"""A trace is silent if it has run for this many seconds with fewer than `_HIDDEN_TOKENS`."""
+"""A trace is silent if it has run for this many seconds with no output."""
 
 _MEMORY = 0.9
 """The decay factor applied to the running totals each time a reply finishes."""
@@ -65,7 +65,7 @@ class OutputEstimator:
         """
         known = self._best_informed()
         if not known.replies:
-            is_silent = seconds > _SILENCE and received < _HIDDEN_TOKENS
+            is_silent = seconds > _SILENCE and not received
             tokens = max(received, is_silent * seconds * (known.assumed_rate or 0))
         elif 0 <= known.billed - known.received <= 1.01 * known.replies:
             tokens = float(received)  # The one token that ends a reply is billed but not sent.

@@ -88,6 +88,16 @@ def test_the_cap_holds_although_no_trace_ever_finishes():
     assert sum(result.estimated_tokens for result in results) == pytest.approx(model.billed)
 
 
+def test_a_slow_stream_is_not_taken_for_hidden_reasoning():
+    async def source(request):
+        while True:
+            yield Chunk("a", tokens=1)
+            await anyio.sleep(0.3)
+
+    chat = limited(lambda: source, limits := Limits(prices=(0, 1e6)))
+    assert run_virtual(cut_short(chat)).tokens == limits.spent == 4 * 17
+
+
 @pytest.mark.parametrize(("counted", "rate"), [(300, 30), (1, 0), (None, 0)])
 def test_the_first_finished_reply_corrects_the_assumed_rate(counted, rate):
     """It shows the real rate, or that the silence was only a wait."""
