@@ -38,11 +38,20 @@ class Extractor(ABC, Generic[T_co]):
     A subclass must define `__call__`. Every other member has a default. `__call__`, `key`, `equal`
     and `assign` may be plain or async. They run on the event loop, so plain ones should be quick.
 
+    `assign`, `family` and `refine_key` are written for one `equal`. So a class that defines its own
+    `equal` does not inherit them from a parent such as `Number`.
+
     Attributes:
         instruction: A sentence for the prompt that makes replies readable by this extractor.
     """
 
     instruction: str = ""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "equal" in vars(cls):
+            for name in {"assign", "family", "refine_key"} - vars(cls).keys():
+                setattr(cls, name, getattr(Extractor, name))
 
     @abstractmethod
     def __call__(self, text: str) -> T_co | Awaitable[T_co | None] | None:

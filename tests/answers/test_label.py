@@ -141,7 +141,8 @@ def test_a_mark_on_a_scale(reply, expected):
         "That rules out {}.", "It has little to do with {}.", "The topic lies outside {}.",
         "It would be wrong to call this {}.", "It is too vague to be {}.", "{} is irrelevant here.",
         "People often mistake this for {}.", "It was wrongly sent to {}.",
-        "Esto es ajeno a {}.", "这与{}无关。",
+        "Esto es ajeno a {}.", "这与{}无关。", "That rules out <b>{}</b>.",
+        "<b>{}</b> is irrelevant.",
     ],
 )  # fmt: skip
 def test_a_label_that_is_only_mentioned_casts_no_vote(frame, label):
@@ -156,6 +157,8 @@ def test_a_label_that_is_only_mentioned_casts_no_vote(frame, label):
         "It appears to be an urgent billing problem.", "Billing is the best fit here.",
         "It's not about delivery. It's about billing.", "Es un problema de billing.",
         "It concerns billing rather than delivery.", "这属于billing问题。",
+        "<label>billing</label>", "<why>Charged twice.</why>\n<category> billing </category>",
+        "<why>charged twice</why><topic>billing</topic><urgency>high</urgency>",
     ],
 )  # fmt: skip
 def test_a_label_that_a_sentence_asserts(reply):

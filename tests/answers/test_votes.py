@@ -63,6 +63,16 @@ async def test_number_counts_different_units_apart(replies, votes):
     assert [(each.answer, each.votes) for each in result.tally] == [(7, n) for n in votes]
 
 
+@pytest.mark.parametrize("unit", ["", " cm"])
+async def test_a_subclass_of_number_compares_by_its_own_equal(unit):
+    class Near(Number):
+        def equal(self, first, candidate):
+            return abs(first - candidate) < 0.1
+
+    result = await vote([f"Answer: {n}{unit}" for n in (7, 7.01, 7.02, 9, 9)], Near())
+    assert [(each.answer, each.votes) for each in result.tally] == [(7, 3), (9, 2)]
+
+
 @pytest.mark.parametrize(
     ("extract", "replies", "votes"),
     [

@@ -182,8 +182,14 @@ _INTRODUCED = phrase(
     rf"(?:(?<!\bto )(?:<<asserting>>|<<is>>)|[:\uff1a=→]){_UP_TO_IT}"
     rf"(?:(?:(?<=\ba )|(?<=\ban ))\w+{_GAP})?$"  # an adjective, as in "an urgent billing issue"
 )
-_OPENS_CLAUSE = phrase(rf"(?:^\W*|[,\uff0c—]| - |<<therefore>>)(?>{_GAP}{_NEUTRAL}){{0,4}}{_GAP}$")
-_APPROVED = phrase(rf"(?>{_GAP}{_NEUTRAL}){{0,3}}(?:[^\w\n]*(?:[.,;!。\n]|$)|{_GAP}<<approving>>)")
+_OPENS_CLAUSE = phrase(
+    r"(?:^\W*|(?:^|>)\s*<\w+>|[,\uff0c—]| - |<<therefore>>)"  # A tag, as in <label>billing</label>.
+    rf"(?>{_GAP}{_NEUTRAL}){{0,4}}{_GAP}$"
+)
+_APPROVED = phrase(
+    rf"(?>{_GAP}{_NEUTRAL}){{0,3}}"
+    rf"(?:[^\w\n]*(?:</\w+>\s*)?(?:[.,;!。\n]|$|(?<=>)<)|{_GAP}<<approving>>)"
+)
 _DOUBT_AFTER = phrase(
     r"[*_\"'`”)]*+(?:[?:/]|,? ?<<or>>| (?:<<is>>|does|would) ?(?:<<negation>>|n't|wrong|incorrect))"
     rf"|[*_\"'`”)]*+ (?:isn|doesn)['\u2019]t|[^.!\n]*\?|[{UNSPACED}]{{0,8}}?<<negation>>"
