@@ -143,13 +143,13 @@ def typed_vote(
 
     chosen = Policy(**options)
     temperature = default_temperature(voted=chosen.max_traces > 1)
+    messages = with_instruction(prompt, form.instruction)
     source = model(
-        with_instruction(prompt, form.instruction),
+        messages,
         **{"temperature": temperature, **sampling},
         response_format=IfSupported(form.response_format),
     )
     if one_request and isinstance(form, _LabelForm) and not reason and _needs_no_samples(chosen):
-        messages = with_instruction(prompt, form.plain_instruction)
         direct = _ask_directly(model, messages, form.output, sampling)
         source = LabelSource(source, describe(source), direct, form.output)
     return Controller(source, chosen, extract=form, token_events=token_events)
@@ -307,40 +307,32 @@ class _TextForm(Form):
 class _LabelForm(Form):
     """One of a list of labels.
 
-    A constraint would force a label on a model that finds that none fits, and the vote could be
-    unanimous. So a reply may be null, which casts no vote. A bool or a scale covers every case.
+    There is no option for "none fits": small models choose it even where a label does fit.
     """
 
     output: Label[Any]
 
     @cached_property
     def instruction(self) -> str:  # type: ignore[override]
-        request = super().instruction if self.reason else self.plain_instruction
-        return f"{request} If none of them fits, answer null." if self._is_optional else request
-
-    @property
-    def plain_instruction(self) -> str:
-        """The request for the label alone."""
+        if self.reason:
+            return super().instruction
+        # Samples then share their prompt with the request for logprobs.
         return f"Reply with exactly {self._wanted()}, without quotes or any other words."
 
     def __call__(self, text: str) -> Any:
         reply = self._reply(text)
-        return self.output(text if reply is None else reply.answer or "")
+        return self.output(text if reply is None else reply.answer)
 
     def why_unread(self, text: str) -> str:
-        return "no label fits" if self._reply(text) else self.output.why_unread(text)
+        return self.output.why_unread(text)
 
     def key(self, answer: Any) -> Any:
         return answer
 
-    @property
-    def _is_optional(self) -> bool:
-        return all(isinstance(label, str | Enum) for label in self.output.labels)
-
     @cached_property
     def unwrapped(self) -> JSON[Any]:
         listed: Any = Literal[self.output.texts]
-        return JSON(listed | None if self._is_optional else listed)
+        return JSON(listed)
 
     def _wanted(self) -> str:
         listed = (json.dumps(text, ensure_ascii=False) for text in self.output.texts)

@@ -169,16 +169,6 @@ async def test_a_field_that_the_schema_marks_as_ignored_need_not_agree():
     assert (result.answer.score, result.decided, list(result.fields)) == (4, True, ["score"])
 
 
-@pytest.mark.parametrize("reason", [False, True])
-async def test_a_sample_may_say_that_no_label_fits(reason):
-    reply = {"reasoning": "It is not like billing."} if reason else {}
-    result, requests = await vote(json.dumps(reply | {"answer": None}), Team, reason=reason)
-    assert (result.answer, "no label fits" in result.detail) == (None, True)
-    schema = requests[0].body["response_format"]["json_schema"]["schema"]
-    assert {"type": "null"} in schema["properties"]["answer"]["anyOf"]
-    assert "null" in requests[0].body["messages"][-1]["content"]
-
-
 async def test_numbers_in_words_with_different_units_stay_apart():
     result, _ = await vote(["Answer: 7 cm", "Answer: 7 km"], int, max_traces=2, stop=None)
     assert [candidate.votes for candidate in result.tally] == [1, 1]
