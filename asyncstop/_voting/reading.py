@@ -1,8 +1,8 @@
 """From a reply to what it is counted as: its answer, its key, and the key's group.
 
 `Reader` calls the extractor and then its `key`. `Groups` joins the keys that its `equal` or
-`assign` counts as one answer. Any of these may be async. Tool calls, and JSON that may hold
-free text, get an `ObjectKey`.
+`assign` counts as one answer. Any of these may be async. A turn's tool calls and JSON get an
+`ObjectKey`.
 """
 
 import inspect
@@ -14,11 +14,8 @@ from typing import Any, NamedTuple, Self
 
 from asyncstop._engine import LiveTrace, Steps
 from asyncstop._engine.waiting import FirstTrue, Latch
-from asyncstop._values import Comparer, freeze, is_answer, key_of, members
+from asyncstop._values import Comparer, freeze, is_answer, key_of
 from asyncstop.answers import Extractor, Group
-
-_SHORTEST_PHRASE = 16
-"""A shorter string in a plain vote's JSON is never free text: it may be the answer itself."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,16 +31,14 @@ class ObjectKey(Exact):
 
     Attributes:
         objects: The arguments of each call, or the JSON, with its comparer.
-        in_turn: Whether it is a turn's key. Any string in a turn may be free text.
     """
 
     objects: Sequence[tuple[Comparer, Any]] = field(compare=False, repr=False)
-    in_turn: bool = field(compare=False, repr=False)
 
     @classmethod
-    def of(cls, *objects: tuple[Comparer, Any], in_turn: bool = True) -> Self:
+    def of(cls, *objects: tuple[Comparer, Any]) -> Self:
         """The key of these values."""
-        return cls(_key(objects, ()), objects, in_turn)
+        return cls(_key(objects, ()), objects)
 
     def without(self, names: Collection[str]) -> Hashable:
         """The key that it would have if these fields were ignored."""
@@ -63,39 +58,6 @@ class ObjectKey(Exact):
                 if each.name and not each.is_exact and isinstance(part, str | None):
                     found[each.full_name] += [] if part is None else [part]
         return {name: tuple(sorted(strings)) for name, strings in found.items()}
-
-    def free_text_among(self, names: Collection[str]) -> list[str]:
-        """Those of these fields that may be left out when this sample is counted.
-
-        A plain vote's answer may itself be a string. So short strings always count, and so do long
-        ones if there would be nothing else to vote on.
-        """
-        if self.in_turn or not names:
-            return list(names)
-        free = [name for name in names if name in self.phrases]
-        return free if self.fields.difference(free) else []
-
-    @cached_property
-    def phrases(self) -> set[str]:
-        """The fields that hold a string which is long enough to be free text in a plain vote."""
-        texts = self.texts.items()
-        return {name for name, each in texts if any(len(t) >= _SHORTEST_PHRASE for t in each)}
-
-    @cached_property
-    def fields(self) -> set[str]:
-        """The names of the fields that hold values, and not just other fields."""
-        parts = (part for comparer, value in self.objects for part in comparer.parts(value))
-        return {
-            each.full_name
-            for each, part in parts
-            if not isinstance(part, list | tuple) and members(part) is None
-        }
-
-
-def json_key(comparer: Comparer, answer: Any) -> Hashable:
-    """The key of a plain vote's JSON answer: an `ObjectKey` if it has text beside other fields."""
-    key = ObjectKey.of((comparer, answer), in_turn=False)
-    return key if key.texts and len(key.fields) > 1 else comparer.key(answer)
 
 
 def _key(objects: Sequence[tuple[Comparer, Any]], without: Collection[str]) -> Hashable:

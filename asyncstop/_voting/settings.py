@@ -4,11 +4,10 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 from asyncstop._voting.lookahead import passes_if_unanimous
-from asyncstop._voting.reading import json_key
 from asyncstop.answers import JSON, Extractor, FinalAnswer, Number, as_extractor
 from asyncstop.policy import Policy
 from asyncstop.rules import Abstain, Ballot, DeepConf, DiminishingReturns, PerField, Vote
@@ -155,6 +154,4 @@ class VoteSettings(Policy):
     @cached_property
     def extractor(self) -> Extractor[Any]:
         """`extract`, comparing answers by the vote's key, or else by `key` and `equal` if given."""
-        if type(json := self.json) is JSON:  # A subclass may compare answers in its own way.
-            return as_extractor(json, key=partial(json_key, json.comparer))
         return as_extractor(self.extract, key=getattr(self.vote, "key", self.key), equal=self.equal)

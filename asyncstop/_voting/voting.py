@@ -27,7 +27,6 @@ from asyncstop._voting.reading import Groups, OtherReplies, Reader
 from asyncstop._voting.scheduling import Scheduler
 from asyncstop._voting.settings import VoteSettings
 from asyncstop._voting.variants import AnswerMap
-from asyncstop._voting.wording import WordingDecider
 from asyncstop.events import VoteCast
 from asyncstop.results import Candidate, Reason, Result, Status, Trace
 from asyncstop.rules import Ballot, Tally
@@ -50,6 +49,7 @@ class Voting:
 
     on_failure: Callable[[Exception], None] | None = None
     _speculation_cap: int | None = None
+    _decider_type = Decider
     _closes_early = True
 
     def __init__(
@@ -62,7 +62,6 @@ class Voting:
             settings = replace(settings, key=key_of)  # The extractor would merge "Cat" with "cat".
         self.source, self.settings = source, settings
         self._others = others or OtherReplies()
-        self._decider_type = WordingDecider if settings.json else Decider
         self._has_started = self._is_active = self._is_recording = self._is_saving = False
         self._grouping: Sample | None = None
         self._ending: tuple[Reason, int] | None = None

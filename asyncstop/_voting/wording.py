@@ -1,17 +1,16 @@
-"""Keeps a vote on JSON or tool calls cheap when its samples differ only in wording.
+"""Keeps a turn cheap when its samples differ only in the wording of some string.
 
 Samples that agree on everything but their strings have the same *shape*. Within a shape, a string
 field that seldom repeats is left out of the count, so that the vote on the other fields can end.
 Such a vote is never decided, because the samples did differ. A string that repeats is voted on.
 
-In a plain vote, the field may be the answer to a hard question, so one repeat is enough to keep it.
+Other votes do not do this: there, such a string may be the answer to a hard question.
 """
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import TypeGuard
 
 from asyncstop._values import FREE_TEXT_SAMPLES, ignore_hint, is_free_text, key_of
 from asyncstop._voting.deciding import Decider
@@ -29,8 +28,7 @@ from asyncstop.rules.tally import Ballot, Tally
 class _Shape:
     """The samples of one shape, and how often each of their strings has occurred."""
 
-    def __init__(self, *, in_turn: bool) -> None:
-        self._in_turn = in_turn
+    def __init__(self) -> None:
         self._samples = 0
         self._most: Counter[str] = Counter()  # For each field, the count of its commonest strings.
         self._present: Counter[str] = Counter()
@@ -47,7 +45,6 @@ class _Shape:
     def varying(self) -> list[str]:
         """The fields that are free text, or may yet prove to be."""
         counts = {name: self._commonest(name) for name in self._most}
-        counts = {name: n for name, n in counts.items() if self._in_turn or n == 1}
         total = self._samples
         return [name for name, n in counts.items() if n < total and _may_be_free_text(n, total)]
 
@@ -73,14 +70,14 @@ class _WordingCount(Count):
         super().__init__(tally, stop)
         self._exact = Tally((), tally.weigh, tally.budget)
         self._lost: list[bool] = []
-        self._shapes: dict[Hashable, _Shape] = {}
+        self._shapes: defaultdict[Hashable, _Shape] = defaultdict(_Shape)
         self._varying: dict[Hashable, list[str]] = {}
 
     def add(self, ballot: Ballot | None, *, lost: bool = False) -> None:
         self._exact.add(ballot, lost=lost)
         self._lost.append(lost)
         if ballot and isinstance(key := ballot.key, ObjectKey):
-            shape = self._shapes.setdefault(key.shape, _Shape(in_turn=key.in_turn))
+            shape = self._shapes[key.shape]
             shape.add(key)
             if (varying := shape.varying()) != self._varying.get(key.shape, []):
                 self._varying[key.shape] = varying
@@ -103,11 +100,10 @@ class _WordingCount(Count):
         voters = self._voters(winner.key)
         winner = voters[0]
         if isinstance(key := winner.key, ObjectKey):
-            if differs := any(ballot.key != key for ballot in voters):
-                hint = ignore_hint(key.free_text_among(self._varying[key.shape]))
+            winner = _most_typical(voters, self._shapes[key.shape])
+            if any(ballot.key != key for ballot in voters):
+                hint = ignore_hint(self._varying[key.shape])
                 result = replace(result, decided=False, detail=hint)
-            if differs or key.in_turn:
-                winner = _most_typical(voters, self._shapes[key.shape])
         first, *others = self._exact.candidates(winner.key)
         tally = (replace(first, answer=winner.answer), *others)
         agreement = self._exact.agreement(winner.key)
@@ -116,7 +112,7 @@ class _WordingCount(Count):
     def _merged(self, ballot: Ballot | None) -> Ballot | None:
         if not (ballot and isinstance(key := ballot.key, ObjectKey)):
             return ballot
-        names = key.free_text_among(self._varying.get(key.shape, ()))
+        names = self._varying.get(key.shape)
         return ballot.recast((key.shape, key.without(names)), ballot.answer) if names else ballot
 
     def _voters(self, group: Hashable) -> list[Ballot]:
@@ -134,7 +130,7 @@ class WordingDecider(Decider):
 
     def receive(self, sample: Sample) -> None:
         super().receive(sample)
-        if sample.ballot and _may_be_merged(key := sample.ballot.key):
+        if sample.ballot and isinstance(key := sample.ballot.key, ObjectKey):
             self._may_merge |= self._first_keys.setdefault(key.shape, key) != key
 
     def partial_vote(self) -> PartialVote:
@@ -165,12 +161,10 @@ class WordingDecider(Decider):
         samples = [self.at(position) for position in range(bounds.horizon)]
         ballots = [each.ballot for each in samples if each and each.ballot]
         [(leader, votes)] = Counter(ballot.key for ballot in ballots).most_common(1)
-        if not _may_be_merged(leader):
+        if not isinstance(leader, ObjectKey):
             return True
         if _may_be_free_text(votes, len(samples)):
             return False
-        if not leader.in_turn:  # A turn also returns the most typical wording of ignored fields.
-            return True
         [(usual, _)] = Counter(key_of(b.answer) for b in ballots if b.key == leader).most_common(1)
         margin = 0
         for read, sample in enumerate(samples, 1):
@@ -181,10 +175,6 @@ class WordingDecider(Decider):
             if margin <= 0 and read >= bounds.needed:
                 return False
         return True
-
-
-def _may_be_merged(key: Hashable) -> TypeGuard[ObjectKey]:
-    return isinstance(key, ObjectKey) and (key.in_turn or bool(key.phrases))
 
 
 def _may_be_free_text(commonest: int, samples: int) -> bool:

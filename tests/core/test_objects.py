@@ -175,47 +175,9 @@ def test_a_cascade_that_is_cut_short_does_not_escalate():
         Cascade(Controller(named("cheap", "1"), stop=None), stages[1])
 
 
-def vote_on_json(objects, **arguments):
-    source = Scripted([json.dumps(each) for each in objects])
-    return run_virtual(Controller(source, extract=JSON(), **arguments).run())
-
-
-@pytest.mark.parametrize("schedule", ["frugal", "auto", "eager"])
-def test_a_vote_on_json_ends_early_if_only_free_text_differs(schedule):
-    """The other fields are still voted on. It is undecided, and says what to ignore."""
-    objects = [{"team": 1 + (n == 0), "why": f"because of reason {n}"} for n in range(40)]
-    result = vote_on_json(objects, schedule=schedule)
-    assert (result.answer["team"], result.decided, result.reason) == (1, False, "futile")
-    assert sum(candidate.votes for candidate in result.tally) == 7
-    assert 'ignore=["why"]' in result.detail
-
-
-def test_a_short_string_in_json_is_voted_on_however_it_varies():
-    """It may be the answer to a hard question."""
-    result = vote_on_json([{"answer": f"{n}/3" if n < 8 else "1/7"} for n in range(40)])
-    assert result.answer == {"answer": "1/7"}
-
-
-def guesses(right, positions):
-    return [right if n in positions else f"Some other writer, no. {n}" for n in range(40)]
-
-
-@pytest.mark.parametrize("right", ["Mark Twain", "Samuel Langhorne Clemens"])
-def test_the_only_field_in_json_is_never_free_text(right):
-    """A hard question may get a different wrong answer each time."""
-    result = vote_on_json([{"book": {"by": name}} for name in guesses(right, range(9, 40, 3))])
-    assert result.answer == {"book": {"by": right}}
-
-
-@pytest.mark.parametrize("right", ["Mark Twain", "Samuel Langhorne Clemens"])
-def test_a_string_in_json_that_repeats_once_is_voted_on(right):
-    """The wrong answers must not be counted as one, and outvote it."""
-    names = guesses(right, range(1, 40, 4))
-    result = vote_on_json([{"by": name, "sure": True} for name in names])
-    assert result.answer["by"] == right
-
-
-def test_a_sentence_in_json_that_repeats_is_decided():
-    objects = [{"title": "The Name of the Rose" if n else "Foucault's Pendulum"} for n in range(40)]
-    result = vote_on_json(objects)
-    assert (result.answer, result.decided, result.winner.index) == (objects[1], True, 1)
+def test_a_plain_vote_never_takes_a_string_for_free_text():
+    """A hard question may get many different wrong answers, which must not count as one."""
+    right = "Samuel Langhorne Clemens"
+    names = [right if n in range(9, 40, 3) else f"Some other writer, no. {n}" for n in range(40)]
+    source = Scripted([json.dumps({"by": name, "sure": True}) for name in names])
+    assert run_virtual(Controller(source, extract=JSON()).run()).answer["by"] == right

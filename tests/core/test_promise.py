@@ -21,7 +21,6 @@ from asyncstop import (
     PerField,
     SetupError,
 )
-from asyncstop.answers import JSON
 from asyncstop.rules import (
     AnytimeValid,
     Ballot,
@@ -295,19 +294,6 @@ def test_per_field(dice):
         source, stop=rule, vote=PerField(), extract=json.loads, max_traces=len(rows), **timing
     )
     assert outcome(run) == ({"one": first, "deep": {"two": second}}, False)
-
-
-@for_seeds(80)
-def test_json_with_free_text(dice):
-    """Which samples are merged, and so the answer, is what reading them one at a time gives."""
-    samples, wordings = question(dice), dice.choice([2, 5, 1000])
-    notes = [f"a note in wording {dice.randrange(wordings)}" for _ in samples]
-    notes = [dice.choices([note, "short", None], [9, 1, 1])[0] for note in notes]
-    samples = [replace(s, answer=[s.answer, note]) for s, note in zip(samples, notes, strict=True)]
-    source = source_of(samples, lambda row: json.dumps({"label": row[0], "note": row[1]}))
-    options = {"extract": JSON(), "max_traces": len(samples), "abstain": dice.random() < 0.3}
-    in_turn = Controller(source, schedule="frugal", concurrency=1, **options)
-    assert outcome(Controller(source, **options, **any_timing(dice))) == outcome(in_turn)
 
 
 @for_seeds(150)
