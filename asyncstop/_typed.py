@@ -143,13 +143,13 @@ def typed_vote(
 
     chosen = Policy(**options)
     temperature = default_temperature(voted=chosen.max_traces > 1)
-    messages = with_instruction(prompt, form.instruction)
     source = model(
-        messages,
+        with_instruction(prompt, form.instruction),
         **{"temperature": temperature, **sampling},
         response_format=IfSupported(form.response_format),
     )
     if one_request and isinstance(form, _LabelForm) and not reason and _needs_no_samples(chosen):
+        messages = with_instruction(prompt, form.bare_instruction)
         direct = _ask_directly(model, messages, form.output, sampling)
         source = LabelSource(source, describe(source), direct, form.output)
     return Controller(source, chosen, extract=form, token_events=token_events)
@@ -305,18 +305,14 @@ class _TextForm(Form):
 
 
 class _LabelForm(Form):
-    """One of a list of labels.
-
-    There is no option for "none fits": small models choose it even where a label does fit.
-    """
-
     output: Label[Any]
 
-    @cached_property
-    def instruction(self) -> str:  # type: ignore[override]
-        if self.reason:
-            return super().instruction
-        # Samples then share their prompt with the request for logprobs.
+    @property
+    def bare_instruction(self) -> str:
+        """The request for the label alone, which must never go with the `response_format`.
+
+        A model that is constrained to JSON, but asked for something else, may write only blanks.
+        """
         return f"Reply with exactly {self._wanted()}, without quotes or any other words."
 
     def __call__(self, text: str) -> Any:

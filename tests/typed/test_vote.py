@@ -169,6 +169,14 @@ async def test_a_field_that_the_schema_marks_as_ignored_need_not_agree():
     assert (result.answer.score, result.decided, list(result.fields)) == (4, True, ["score"])
 
 
+@pytest.mark.parametrize("output", [Team, bool, range(1, 6), int, str])
+async def test_a_request_that_is_constrained_to_json_also_asks_for_json(output):
+    """Otherwise a small model on vLLM may fill the object with blanks up to its token limit."""
+    _, requests = await vote('{"answer": 1}', output, max_traces=2, stop=None)
+    assert all("response_format" in each.body for each in requests)
+    assert all('{"answer": X}' in each.body["messages"][-1]["content"] for each in requests)
+
+
 async def test_numbers_in_words_with_different_units_stay_apart():
     result, _ = await vote(["Answer: 7 cm", "Answer: 7 km"], int, max_traces=2, stop=None)
     assert [candidate.votes for candidate in result.tally] == [1, 1]
