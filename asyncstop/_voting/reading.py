@@ -7,7 +7,7 @@
 
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -93,11 +93,13 @@ class Reader:
     """Reads finished traces.
 
     Attributes:
-        values: What each key was before it was made hashable.
+        values: What each key was before it was made hashable, which is what gets compared.
+        unrefined: What each key was before `Extractor.refine_key`.
     """
 
     def __init__(self, extractor: Extractor[Any], others: OtherReplies) -> None:
         self.values: dict[Hashable, Any] = {}
+        self.unrefined: dict[Hashable, Hashable] = {}
         self._extractor, self._others = extractor, others
         self._keys: dict[object, Hashable] = {}
         self._under_way: dict[object, Latch] = {}
@@ -113,6 +115,7 @@ class Reader:
                 key = yield from self._key_of(common, trace)
                 trace.key = self._extractor.refine_key(key, content)
                 self.values.setdefault(trace.key, trace.key)
+                self.unrefined[trace.key] = key
         if trace.key is None and (reading := reading or self._others.unread()):
             trace.answer, trace.key = reading
 
@@ -150,20 +153,18 @@ class Groups:
     """The groups of one vote.
 
     Keys are put in groups in counting order, so timing cannot change the groups. A group is named
-    by its first key. Keys are compared only within a family (`Extractor.family`).
-
-    Args:
-        values: What each key was before it was made hashable, which is what gets compared.
+    by its first key, unrefined if no other group has that name, so that rules see ``7 cm`` as 7.
+    Keys are compared only within a family (`Extractor.family`).
 
     Attributes:
-        merges: How many keys have joined the group of another.
+        renamed: How many keys are in a group that has another name.
     """
 
-    def __init__(self, extractor: Extractor[Any], values: Mapping[Hashable, Any]) -> None:
+    def __init__(self, extractor: Extractor[Any], reader: Reader) -> None:
         self._extractor = extractor
         self._compares = extractor.merges_keys
-        self.merges = 0
-        self._values = values
+        self.renamed = 0
+        self._values, self._unrefined = reader.values, reader.unrefined
         self._names: dict[Hashable, Hashable] = {}  # Each grouped key's group.
         self._groups: dict[Hashable, Group] = {}
         self._families: defaultdict[Hashable, dict[Group, Hashable]] = defaultdict(dict)
@@ -213,11 +214,12 @@ class Groups:
         groups = sorted(self._families.get(family, ()), key=lambda group: -group.votes)
         group = (yield from self._choose(value, groups)) if groups else None
         if group is None:
-            group = self._groups[key] = Group([])
-            self._families[family][group] = key
-        self.merges += bool(group.members)
+            name = key if self._unrefined[key] in self._groups else self._unrefined[key]
+            group = self._groups[name] = Group([])
+            self._families[family][group] = name
         group.members.append(value)
         self._names[key] = self._families[family][group]
+        self.renamed += self._names[key] != key
         del self._ungrouped[family][key]
         if not self._ungrouped[family]:
             self._contested.discard(family)

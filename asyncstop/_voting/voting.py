@@ -72,7 +72,7 @@ class Voting:
         seed = secrets.randbits(63) if settings.seed is None else settings.seed
         self._extractor = settings.extractor.bind(partial(ask_judge, ledger, seed))
         self._reader = Reader(self._extractor, self._others)
-        self._groups = Groups(self._extractor, self._reader.values)
+        self._groups = Groups(self._extractor, self._reader)
         self._announcer = _Announcer(ledger, settings, self._groups)
         self._pipeline = pipeline = Pipeline(
             ledger,
@@ -187,7 +187,7 @@ class Voting:
         """Group all the samples' answers and pass them to the `Recorder`, unless none voted."""
         assert self.settings.record is not None
         # Separate groups, so that comparing the later answers cannot affect the vote.
-        groups, traces = Groups(self._extractor, self._reader.values), []
+        groups, traces = Groups(self._extractor, self._reader), []
         try:
             for sample in samples:
                 if (key := sample.ballot and sample.ballot.key) is not None:
@@ -267,7 +267,7 @@ class _Announcer:
         self._announced: set[int] = set()
         self._ballots: list[Ballot] = []
         self._tally: Tally | None = None
-        self._merges = 0
+        self._renamed = 0
 
     def announce(self, ballot: Ballot) -> None:
         """Publish the event for `ballot`, unless that has been done."""
@@ -277,9 +277,9 @@ class _Announcer:
 
     def _event(self, ballot: Ballot) -> VoteCast:
         self._ballots.append(ballot)
-        # After a merge, an earlier key may have a new name.
-        if self._tally is None or self._merges != self._groups.merges:
-            self._tally, self._merges = self._settings.count().tally, self._groups.merges
+        # An earlier key may have been given its group's name since.
+        if self._tally is None or self._renamed != self._groups.renamed:
+            self._tally, self._renamed = self._settings.count().tally, self._groups.renamed
         tally = self._tally
         for each in self._ballots[len(tally.slots) :]:
             tally.add(each.recast(self._groups.name(each.key), each.answer))

@@ -76,7 +76,10 @@ class Extractor(ABC, Generic[T_co]):
         return answer
 
     def refine_key(self, key: Hashable, text: str) -> Hashable:
-        """Add to a key anything in its reply that matters and that the answer lacks, as a unit."""
+        """Add to a key anything in its reply that matters and that the answer lacks, as a unit.
+
+        The result must be `equal` to ``key``.
+        """
         return key
 
     def equal(self, first: Any, candidate: Any) -> bool | Awaitable[bool]:

@@ -105,6 +105,18 @@ def test_two_units_never_meet_in_any_order(extract):
             assert len({t.key for t in result.traces if t.answer in ("7 cm", "7 km")}) == 2
 
 
+@pytest.mark.parametrize(
+    ("replies", "votes"),
+    [(["$18", "18", "18 dollars"], [3]), (["18 cm", "18 km", "18 km", "18", "18 cm"], [3, 2])],
+)
+async def test_a_numbers_key_is_that_number_unless_its_units_conflict(replies, votes):
+    """Rules of one's own may do arithmetic on keys."""
+    result = await vote([f"Answer: {reply}" for reply in replies], Number())
+    assert [candidate.votes for candidate in result.tally] == votes
+    assert result.traces[0].key == 18
+    assert len({trace.key for trace in result.traces}) == len(votes)
+
+
 @pytest.mark.parametrize("answer", ["42", "B", "Paris", "7 cm"])
 def test_votes_settle_ahead_of_a_straggler(answer):
     """Comparing keys does not make a vote wait for its first trace."""
