@@ -20,6 +20,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# At its default of 700, the garbage collector takes a sixth of the suite's time.
+gc.set_threshold(20_000)
+
 # A shell's background job ignores Ctrl-C, and so would every command that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -36,12 +39,6 @@ def pytest_configure(config):
 
     if config.option.markexpr != "not real":
         pytest.importorskip = import_or_fail
-
-
-def pytest_collection_finish():
-    """At its defaults, the garbage collector would take a sixth of the suite's time."""
-    gc.freeze()
-    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
