@@ -63,7 +63,7 @@ class Event(msgspec.Struct, gc=False):
 
 
 async def bare_loop(session, streams, prompt):
-    """The least that a client on aiohttp and msgspec can do: decode each event, and no more."""
+    """Decode each event with aiohttp and msgspec as it comes, and do nothing with it."""
     decode = msgspec.json.Decoder(Event).decode
 
     async def one():

@@ -94,7 +94,7 @@ class Reader:
 
     Attributes:
         values: What each key was before it was made hashable, which is what gets compared.
-        unrefined: What each key was before `Extractor.refine_key`.
+        unrefined: The original of each key that `Extractor.refine_key` changed.
     """
 
     def __init__(self, extractor: Extractor[Any], others: OtherReplies) -> None:
@@ -114,8 +114,9 @@ class Reader:
                 trace.answer = common
                 key = yield from self._key_of(common, trace)
                 trace.key = self._extractor.refine_key(key, content)
-                self.values.setdefault(trace.key, trace.key)
-                self.unrefined[trace.key] = key
+                if trace.key is not key:
+                    self.values.setdefault(trace.key, trace.key)
+                    self.unrefined[trace.key] = key
         if trace.key is None and (reading := reading or self._others.unread()):
             trace.answer, trace.key = reading
 
@@ -214,7 +215,8 @@ class Groups:
         groups = sorted(self._families.get(family, ()), key=lambda group: -group.votes)
         group = (yield from self._choose(value, groups)) if groups else None
         if group is None:
-            name = key if self._unrefined[key] in self._groups else self._unrefined[key]
+            unrefined = self._unrefined.get(key, key)
+            name = key if unrefined in self._groups else unrefined
             group = self._groups[name] = Group([])
             self._families[family][group] = name
         group.members.append(value)

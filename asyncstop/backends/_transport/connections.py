@@ -230,30 +230,25 @@ class Pauses:
 
     def __init__(self) -> None:
         self._due: list[list[asyncio.Transport]] = [[] for _ in range(_MOST_TICKS)]
-        self._is_ticking = False
 
     def pause(self, response: aiohttp.ClientResponse, ticks: int) -> float:
         """Stop reading `response`, and give the most seconds until it resumes."""
         # Once the body is complete, its connection may be another request's.
         if not (response.connection and (transport := response.connection.transport)):
             return 0.0
+        if not any(self._due):
+            asyncio.get_running_loop().call_later(TICK, self._tick)
         transport.pause_reading()
         self._due[ticks - 1].append(transport)
-        if not self._is_ticking:
-            self._schedule()
         return ticks * TICK
-
-    def _schedule(self) -> None:
-        self._is_ticking = any(self._due)
-        if self._is_ticking:
-            asyncio.get_running_loop().call_later(TICK, self._tick)
 
     def _tick(self) -> None:
         self._due.append([])
         for transport in self._due.pop(0):
             if not transport.is_closing():
                 transport.resume_reading()
-        self._schedule()
+        if any(self._due):
+            asyncio.get_running_loop().call_later(TICK, self._tick)
 
 
 def pause_above(request: TraceRequest) -> float:
